@@ -1,0 +1,84 @@
+"""The CPU's kernels for distances and search. Each task takes one cell of a grid over queries and vectors."""
+
+from typing import Any
+
+from opgauge_iree.cpu import heap, memory
+from opgauge_iree.cpu.task import CpuTask
+from opgauge_iree.cpu.tiles import Tiling
+from opgauge_iree.ir.control import loop
+from opgauge_iree.ir.task import Buffer
+from opgauge_iree.ir.values import Value, ceil_div, minimum
+from opgauge_iree.kernels.distances import neighbour
+from opgauge_iree.kernels.metrics import METRICS
+
+Range = tuple[Value, Value]
+
+
+def _share(total: Value, unit: int, part: Value, parts: Value) -> Range:
+    units = ceil_div(total, unit)
+    return units * part // parts * unit, minimum(units * (part + 1) // parts * unit, total)
+
+
+def _cell(tiling: Tiling, m: Value, n: Value, splits: Value) -> tuple[Range, Range]:
+    """`splits` tasks share the vectors, and the groups of them share the queries."""
+    task = tiling.task
+    return _share(m, tiling.rows, task.id // splits, task.count // splits), _share(
+        n, tiling.lanes, task.id % splits, splits
+    )
+
+
+def pairwise(
+    task: CpuTask,
+    out: Buffer,
+    m: Value,
+    n: Value,
+    splits: Value,
+    workspace: Buffer,
+    share: Value,
+    *operands: Any,
+    metric: str,
+) -> None:
+    tiling = Tiling(task, METRICS[metric], workspace + task.id * share, *operands)
+    for row, height, column, width in tiling.groups(*_cell(tiling, m, n, splits)):
+        tiling.measure(height, width, out + (row * n + column), n)
+
+
+def search(
+    task: CpuTask,
+    heaps: Buffer,
+    k: Value,
+    m: Value,
+    n: Value,
+    splits: Value,
+    workspace: Buffer,
+    share: Value,
+    *operands: Any,
+    metric: str,
+) -> None:
+    """Leaves the best k of each query and split in a heap. Distances only ever fill one small tile."""
+    tiling = Tiling(task, METRICS[metric], workspace + task.id * share, *operands)
+    rows, columns = _cell(tiling, m, n, splits)
+    heaps += task.id % splits * m * k
+    heap.clear(heaps + rows[0] * k, (rows[1] - rows[0]) * k)
+    tile = tiling.spare
+    for row, height, column, width in tiling.groups(rows, columns):
+        tiling.measure(height, width, tile, tiling.block)
+        for i in loop(0, height):
+            heap.offer_all(task, heaps + (row + i) * k, k, tile + i * tiling.block, width, column, tiling.metric.sign)
+
+
+def finish_search(
+    task: CpuTask, heaps: Buffer, distances: Buffer, indices: Buffer, m: Value, k: Value, splits: Value, sign: Value
+) -> None:
+    """Merges each query's heaps into the first, and takes them out from the worst to the best."""
+    for row in task.items(m):
+        best = heaps + row * k
+        for split in loop(1, splits):
+            for place in loop(0, k):
+                heap.offer(best, k, memory.load(heaps + ((split * m + row) * k + place)))
+        for taken in loop(0, k):
+            size = k - 1 - taken
+            distance, index = neighbour(*heap.unpack(memory.load(best)), sign)
+            task.write(distances + (row * k + size), distance)
+            task.write(indices + (row * k + size), index.to("i64", signed=True))
+            heap.replace_worst(best, size, memory.load(best + size))

@@ -1,0 +1,56 @@
+"""The best k candidates as a binary heap with the worst on top.
+
+An entry is a key above an index in 64 bits, so one comparison orders by distance and then by index.
+"""
+
+from opgauge_iree.cpu import memory
+from opgauge_iree.cpu.task import CpuTask
+from opgauge_iree.ir.control import Variable, branches, loop, repeat_while, when
+from opgauge_iree.ir.task import Buffer
+from opgauge_iree.ir.values import INDEX, Value, constant, emit, maximum, minimum
+from opgauge_iree.kernels.distances import NO_KEY, from_key, to_key
+
+
+def unpack(entry: Value) -> tuple[Value, Value]:
+    return (entry >> 32).to("i32"), entry.to("i32")
+
+
+def clear(entries: Buffer, count: Value) -> None:
+    for place in loop(0, count):
+        memory.store(entries + place, constant(NO_KEY << 32, "i64"))
+
+
+def replace_worst(heap: Buffer, size: Value, entry: Value) -> None:
+    hole, child = Variable(constant(0, INDEX)), Variable(constant(1, INDEX))
+    with repeat_while(lambda: child < size):
+        left, right = memory.load(heap + child), memory.load(heap + minimum(child + 1, size - 1))
+        worse, at = maximum(left, right), child + (right > left).to(INDEX)
+        for sinks in branches(worse > entry):
+            if sinks:
+                memory.store(heap + hole, worse)
+                hole.set(at)
+            child.set(2 * at + 1 if sinks else size)
+    memory.store(heap + hole, entry)
+
+
+def offer(heap: Buffer, size: Value, entry: Value) -> None:
+    with when(entry < memory.load(heap)):
+        replace_worst(heap, size, entry)
+
+
+def offer_all(
+    task: CpuTask, heap: Buffer, size: Value, distances: Buffer, count: Value, first: Value, sign: int
+) -> None:
+    """Nearly all fail one vector comparison with the worst so far. The others are offered one by one."""
+    lanes, bits = task.lanes, f"i{task.lanes}"
+    for start in loop(0, count, lanes):
+        limit = from_key(unpack(memory.load(heap))[0])
+        scores = memory.load(distances + start, lanes)
+        better = ~(scores >= limit) if sign > 0 else ~(scores <= -limit)
+        waiting = Variable(emit("llvm.bitcast", [better], bits))
+        with repeat_while(lambda: waiting.differs(0)):  # noqa: B023 - called at once
+            at = start + waiting.apply("math.cttz").to(INDEX)
+            waiting.set(waiting & (waiting - 1))
+            with when(at < count):  # the tile holds stale values past its end
+                key = to_key(memory.load(distances + at) * sign)
+                offer(heap, size, (key.to("i64") << 32) | (first + at).to("i64"))

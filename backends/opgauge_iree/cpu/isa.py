@@ -1,0 +1,49 @@
+"""The instruction sets that kernels are compiled for, and which of them this host can run."""
+
+import importlib
+import platform
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Isa:
+    name: str
+    architecture: str
+    cpu: str  # LLVM's name
+    features: frozenset[str]  # NumPy's names for what the host must have
+    register_bytes: int
+    registers: int
+    llvm_features: str = ""
+
+
+_V2 = frozenset({"SSE3", "SSSE3", "SSE41", "SSE42", "POPCNT"})
+_V3 = _V2 | {"AVX", "AVX2", "FMA3", "F16C"}
+_V4 = _V3 | {"AVX512F", "AVX512CD", "AVX512BW", "AVX512DQ", "AVX512VL"}
+
+# Best last.
+ISAS = {
+    isa.name: isa
+    for isa in (
+        Isa("x86-64", "x86_64", "x86-64", frozenset(), 16, 16),
+        Isa("x86-64-v2", "x86_64", "x86-64-v2", _V2, 16, 16),
+        Isa("x86-64-v3", "x86_64", "x86-64-v3", _V3, 32, 16),
+        Isa("x86-64-v4", "x86_64", "x86-64-v4", _V4, 64, 32),
+        Isa("x86-64-v4-vbmi", "x86_64", "x86-64-v4", _V4 | {"AVX512VBMI"}, 64, 32, "+avx512vbmi"),
+        Isa("aarch64", "aarch64", "generic", frozenset(), 16, 32),
+    )
+}
+
+
+def missing(isa: Isa) -> str | None:
+    """What this host lacks to run `isa`."""
+    # NumPy asks the processor, and also whether the operating system saves the wide registers.
+    present = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
+    if isa.architecture != (machine := platform.machine().replace("arm64", "aarch64")):
+        return f"it is for {isa.architecture}, and this host is {machine}"
+    lacking = sorted(feature for feature in isa.features if not present.get(feature))
+    return f"this host has no {', '.join(lacking)}" if lacking else None
+
+
+def host() -> Isa:
+    """The best that this host can run. On another architecture that is one which `missing` will refuse."""
+    return next((isa for isa in reversed(ISAS.values()) if not missing(isa)), ISAS["x86-64"])

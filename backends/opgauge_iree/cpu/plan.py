@@ -1,0 +1,74 @@
+"""How a call is spread over a CPU's threads and caches."""
+
+from collections.abc import Sequence
+
+from opgauge import Inputs
+from opgauge_iree.cpu import distances
+from opgauge_iree.cpu.isa import Isa
+from opgauge_iree.cpu.task import PIECE
+from opgauge_iree.cpu.tiles import tile_shape
+from opgauge_iree.kernels.metrics import METRICS
+from opgauge_iree.plan import Argument, Plan, Slot
+
+_WORK_PER_THREAD = 1 << 17  # simple operations that take about as long as waking a thread
+_TASKS_PER_THREAD = 4  # so that a thread that starts late takes fewer
+_PANEL_BYTES = 128 << 10  # of vectors at once: well inside any L2 cache
+_MAX_BLOCK = 1024
+
+
+class CpuPlan(Plan):
+    piece = PIECE
+
+    def __init__(self, names: Sequence[str], arrays: Inputs, isa: Isa, threads: int) -> None:
+        super().__init__(names, arrays)
+        self.isa, self.threads = isa, threads
+
+    def _threads_for(self, work: int) -> int:
+        return max(min(self.threads, work // _WORK_PER_THREAD), 1)
+
+    def tasks(self, items: int, work: int) -> int:
+        threads = self._threads_for(work)
+        return min(items, threads * _TASKS_PER_THREAD if threads > 1 else 1)
+
+    def row_piece(self, rows: int, length: int) -> int:
+        # Not by the number of threads, so that results don't depend on it.
+        return 4 * PIECE if rows < 64 else length
+
+    def column_piece(self, slabs: int, height: int, width: int) -> int:
+        return 256
+
+    def pairwise(self, metric: str, p: float, queries: Slot, vectors: Slot, out: Slot) -> None:
+        if out.size:
+            tasks, _, arguments = self._tile(metric, p, queries, vectors, fewest_columns=0)
+            self.launch(distances.pairwise, tasks, out, *arguments, metric=metric)
+
+    def search(self, metric: str, p: float, queries: Slot, vectors: Slot, out: Slot, indices: Slot) -> None:
+        if out.size:
+            m, k = out.shape
+            # Each split fills heaps of its own, which is wasted work unless it has many more than k vectors.
+            tasks, splits, arguments = self._tile(metric, p, queries, vectors, fewest_columns=256 * k)
+            heaps = self.scratch("int64", splits * m * k)
+            self.launch(distances.search, tasks, heaps, k, *arguments, metric=metric)
+            tasks, sign = self.tasks(m, 256 * splits * m * k), float(METRICS[metric].sign)
+            self.launch(distances.finish_search, tasks, heaps, out, indices, m, k, splits, sign)
+
+    def _tile(
+        self, name: str, p: float, queries: Slot, vectors: Slot, fewest_columns: int
+    ) -> tuple[int, int, list[Argument]]:
+        metric, (m, d), n = METRICS[name], queries.shape, vectors.shape[0]
+        rows, lanes = tile_shape(self.isa, metric)
+        groups, panels = -(-m // rows), max(-(-n // lanes), 1)
+        threads = self._threads_for((m * metric.cost + 4) * panels * lanes * (d + 4) // 4)
+        # Sharing out the vectors stages each of them once, so it comes first.
+        by_columns = panels >= 4 * threads and (n >= fewest_columns * threads or groups < 2 * threads)
+        tasks = min(threads, panels if by_columns else groups)
+        splits = tasks if by_columns else 1
+
+        panel_size = lanes * max(d, 1) * metric.feature_count
+        # With one group of queries nothing is reused, and a small block stays in the L1 cache.
+        budget = _PANEL_BYTES // (8 if groups == 1 else 1)
+        block = lanes * max(min(budget // (4 * panel_size), _MAX_BLOCK // lanes, panels), 1)
+        share = -(-((block + rows) * d * metric.feature_count + rows * block) // 32) * 32
+        strides = (self.strides(queries)[0], *self.strides(vectors, column_major=True))
+        workspace = self.scratch("float32", tasks * share)
+        return tasks, splits, [m, n, splits, workspace, share, p, queries, vectors, *strides, d, block]

@@ -1,0 +1,91 @@
+"""A task on a CPU: whole strips in a tight loop, then one masked strip for the tail."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from opgauge_iree.cpu import memory
+from opgauge_iree.cpu.byte_table import byte_table
+from opgauge_iree.cpu.isa import Isa
+from opgauge_iree.ir.control import Variable, branches, loop, when
+from opgauge_iree.ir.task import Buffer, Merge, Strip, Task
+from opgauge_iree.ir.values import INDEX, Operand, Value, as_value, constant, shuffle
+
+PIECE = 1 << 14
+_CACHE_LINE = 64
+
+
+class CpuStrip(Strip):
+    def __init__(self, start: Value, lanes: int, count: Value | None) -> None:
+        self.start, self.lanes, self.count = start, lanes, count
+        self.live = None if count is None else memory.first_lanes(count, lanes)
+
+    def positions(self) -> Value:
+        return constant(range(self.lanes), INDEX) + self.start
+
+    def load(self, buffer: Buffer) -> Value:
+        return buffer.widen(memory.load(buffer + self.start, self.lanes, self.count))
+
+    def store(self, buffer: Buffer, value: Value) -> None:
+        memory.store(buffer + self.start, buffer.narrow(value), self.count)
+
+    def gather(self, buffer: Buffer, offsets: Value) -> Value:
+        return buffer.widen(memory.gather(buffer, offsets))
+
+    def load_words(self, buffer: Buffer, count: Value) -> Value:
+        per_word = 4 // buffer.itemsize
+        first, lanes = self.start * per_word, self.lanes * per_word
+        words = Variable(constant(0, "i32", self.lanes))
+        for is_whole in branches(count - first >= lanes):  # a strip of whole words may still end in a partial one
+            words.set(memory.load(buffer + first, lanes, None if is_whole else count - first).bitcast("i32"))
+        return words
+
+    def store_interleaved(self, buffer: Buffer, values: Sequence[Value]) -> None:
+        # Neighbours join into 32-bit words first, so that nothing has to be narrowed.
+        bits = [buffer.narrow(value).bitcast("i16").to("i32") for value in values]
+        words = [low | (high << 16) for low, high in zip(bits[::2], bits[1::2], strict=True)]
+        picks = [lane + part * self.lanes for lane in range(self.lanes) for part in range(len(words))]
+        target = memory.reinterpret(buffer + self.start * len(values), "int32")
+        memory.store(
+            target, shuffle(words[0], words[-1], picks), None if self.count is None else self.count * len(words)
+        )
+
+
+class CpuTask(Task):
+    piece = PIECE
+
+    def __init__(self, isa: Isa, id: Value, count: Value) -> None:
+        self.isa, self.id, self.count = isa, id, count
+        self.use_registers(4)  # enough independent sums to hide an addition's latency
+
+    def use_registers(self, count: int, itemsize: int = 4) -> None:
+        self.lanes = count * self.isa.register_bytes // itemsize
+
+    def items(self, total: Value) -> Iterator[Value]:
+        return loop(total * self.id // self.count, total * (self.id + 1) // self.count)
+
+    def strips(self, stop: Value, start: Value | int = 0) -> Iterator[Strip]:
+        tail = (stop - start) % self.lanes
+        for position in loop(start, stop - tail, self.lanes):
+            yield CpuStrip(position, self.lanes, None)
+        with when(tail > 0):
+            yield CpuStrip(stop - tail, self.lanes, tail)
+
+    def varying(self, value: Operand, element: str = "f32") -> Value:
+        return as_value(value, element, self.lanes)
+
+    def reduce(self, state: Sequence[Value], merge: Merge) -> Sequence[Value]:
+        while half := state[0].lanes // 2:
+            state = merge([value.part(0, half) for value in state], [value.part(half, half) for value in state])
+        return [value.lane(0) for value in state]
+
+    def read(self, buffer: Buffer) -> Value:
+        return buffer.widen(memory.load(buffer))
+
+    def write(self, buffer: Buffer, value: Value) -> None:
+        memory.store(buffer, buffer.narrow(value))
+
+    def byte_table(self, table: Buffer) -> Callable[[Value], Value]:
+        return byte_table(self.isa, table)
+
+    def prefetch(self, buffer: Buffer) -> None:
+        for offset in range(0, self.lanes, _CACHE_LINE // buffer.itemsize):
+            memory.prefetch(buffer + offset)

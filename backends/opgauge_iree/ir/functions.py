@@ -1,0 +1,44 @@
+"""Rounding and elementary functions from integer and basic float steps, so that every target gives the same.
+
+The compiler drops intermediate bfloat16 roundings, and its own `pow` is off by up to 112 ulp.
+"""
+
+from opgauge_iree.ir.values import Value, maximum, minimum, polynomial, select
+
+# Minimax fits: log2(1 + f) / f on [√½ − 1, √2 − 1], to 4.9e-8 of the logarithm;
+# and (2^r − 1) / r on [0, 1], to a relative 8.3e-8 of the power.
+_LOG2 = (1.44269478, -0.721357167, 0.480939448, -0.360087216, 0.286707461, -0.250069052, 0.236890361, -0.145744443)
+_EXP2 = (0.693151295, 0.240164444, 0.0557999127, 0.00901703071, 0.00186713005)
+_SQRT_HALF_BITS = 0x3F3504F3
+_INFINITY_BITS = 0x7F800000
+
+
+def round_to_bfloat16(x: Value) -> Value:
+    """The nearest bfloat16, ties to even, still as a float32. A NaN survives if its low 16 bits are 0."""
+    bits = x.bitcast("i32")
+    return ((bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000).bitcast("f32")
+
+
+def is_finite(x: Value) -> Value:
+    return abs(x) < float("inf")
+
+
+def log2(x: Value) -> Value:
+    """For positive finite x. At 0 it is −127, so that 0·log2(0) is 0."""
+    bits = x.bitcast("i32")
+    exponent = (bits - _SQRT_HALF_BITS).shift_right_signed(23)
+    fraction = (bits - (exponent << 23)).bitcast("f32") - 1
+    return polynomial(fraction, _LOG2) * fraction + exponent.to("f32")
+
+
+def exp2(x: Value) -> Value:
+    """For x that isn't NaN. Subnormal results are 0."""
+    x = minimum(maximum(x, -127), 128)
+    whole = x.apply("math.floor")
+    return polynomial(x - whole, (1, *_EXP2)) * ((whole.to("i32") + 127) << 23).bitcast("f32")
+
+
+def power(x: Value, p: Value) -> Value:
+    """x^p for x ≥ 0 and p > 0. Zero, infinity and NaN are their own powers."""
+    ordinary = (x.bitcast("i32") - 1).below_unsigned(_INFINITY_BITS - 1)
+    return select(ordinary, exp2(p * log2(x)), x)

@@ -1,0 +1,143 @@
+"""The machine that kernels are written for.
+
+A launch runs many tasks, and each task has lanes that work in step. On a CPU a task is a thread and its lanes
+are vector registers; on a GPU a task is a workgroup and its lanes are threads. A value is either the same in
+all lanes (uniform) or has one element for each.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from opgauge_iree.ir.functions import round_to_bfloat16
+from opgauge_iree.ir.values import INDEX, Operand, Value, as_value, bits_of, ceil_div, minimum, select
+
+_STORED_AS = {"float64": "f64", "float32": "f32", "float16": "f16", "bfloat16": "i16"}
+
+Merge = Callable[[Sequence[Value], Sequence[Value]], Sequence[Value]]
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """An array's memory from some element on. `buffer + n` starts n elements later."""
+
+    memory: Value  # what it is depends on the target
+    dtype: str
+    offset: Value | int = 0
+
+    def __add__(self, elements: Value | int) -> Self:
+        return type(self)(self.memory, self.dtype, self.offset + elements)
+
+    @property
+    def element(self) -> str:
+        return _STORED_AS.get(self.dtype) or "i" + self.dtype.lstrip("uint")
+
+    @property
+    def itemsize(self) -> int:
+        return bits_of(self.element) // 8
+
+    def widen(self, stored: Value) -> Value:
+        """Arithmetic is at least float32."""
+        if self.dtype == "bfloat16":
+            return (stored.to("i32") << 16).bitcast("f32")
+        return stored.to("f32") if self.dtype == "float16" else stored
+
+    def narrow(self, value: Value) -> Value:
+        if self.dtype == "bfloat16":
+            return (round_to_bfloat16(value).bitcast("i32") >> 16).to("i16")
+        return value.to(self.element)
+
+
+class Strip(ABC):
+    """One element for each lane, from `start` on. Past the end of the data a lane is dead: it reads 0."""
+
+    start: Value
+    live: Value | None  # for each lane; None if all are
+
+    def keep(self, value: Value, otherwise: Operand = 0) -> Value:
+        return value if self.live is None else select(self.live, value, otherwise)
+
+    @abstractmethod
+    def positions(self) -> Value:
+        """Each lane's own position."""
+
+    @abstractmethod
+    def load(self, buffer: Buffer) -> Value: ...
+
+    @abstractmethod
+    def store(self, buffer: Buffer, value: Value) -> None: ...
+
+    @abstractmethod
+    def gather(self, buffer: Buffer, offsets: Value) -> Value:
+        """Each lane's element at its own offset, which must be valid in dead lanes too."""
+
+    @abstractmethod
+    def load_words(self, buffer: Buffer, count: Value) -> Value:
+        """`count` narrow integers as little-endian 32-bit words, one for each lane, padded with zeros."""
+
+    @abstractmethod
+    def store_interleaved(self, buffer: Buffer, values: Sequence[Value]) -> None:
+        """Each lane stores its `values` side by side, in a buffer of a 16-bit dtype."""
+
+
+class Task(ABC):
+    id: Value
+    count: Value  # of tasks in the launch
+    lanes: int
+    piece: int  # how many elements of a long row make one item of work
+
+    def use_registers(self, count: int, itemsize: int = 4) -> None:  # noqa: B027 - a GPU has no such choice
+        """How wide a CPU's lanes should be."""
+
+    @abstractmethod
+    def items(self, total: Value) -> Iterator[Value]:
+        """This task's share of `total` independent items."""
+
+    @abstractmethod
+    def strips(self, stop: Value, start: Value | int = 0) -> Iterator[Strip]: ...
+
+    @abstractmethod
+    def varying(self, value: Operand, element: str = "f32") -> Value:
+        """A starting value for each lane."""
+
+    @abstractmethod
+    def reduce(self, state: Sequence[Value], merge: Merge) -> Sequence[Value]:
+        """Merge the states of all lanes into a uniform one."""
+
+    @abstractmethod
+    def read(self, buffer: Buffer) -> Value:
+        """The buffer's first element, uniform."""
+
+    @abstractmethod
+    def write(self, buffer: Buffer, value: Value) -> None:
+        """Store a uniform value as the buffer's first element."""
+
+    @abstractmethod
+    def byte_table(self, table: Buffer) -> Callable[[Value], Value]:
+        """A function that looks bytes up in a table of 256."""
+
+    def as_written(self, value: Value) -> Value:
+        """Keep a float from being rearranged into the arithmetic that follows."""
+        return value
+
+    def prefetch(self, buffer: Buffer) -> None:  # noqa: B027 - only a hint
+        """The lanes' worth of elements here will be read soon."""
+
+    def sum(self, value: Value) -> Value:
+        return self.reduce([value], lambda a, b: [a[0] + b[0]])[0]
+
+    def pieces(self, rows: Value, length: Value, size: Value | int = 0) -> Iterator[tuple[Value, Value, Value]]:
+        """This task's share of all rows, cut into pieces: the row, and each piece's start and stop."""
+        size = as_value(size if isinstance(size, Value) else size or self.piece, INDEX)
+        per_row = ceil_div(length, size)
+        for item in self.items(rows * per_row):
+            row = item // per_row
+            start = (item - row * per_row) * size
+            yield row, start, minimum(start + size, length)
+
+    def elements(self, rows: Value, length: Value) -> Iterator[tuple[Value, Strip]]:
+        """This task's share of a matrix of independent elements."""
+        for row, start, stop in self.pieces(rows, length):
+            for strip in self.strips(stop, start):
+                yield row, strip

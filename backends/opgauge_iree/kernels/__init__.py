@@ -1,0 +1,22 @@
+"""One file a family of operations: the kernels, and the function that plans a call of each."""
+
+from collections.abc import Callable
+
+from opgauge_iree.kernels import distances, lookup, norms, quantize, sums
+
+# Each takes a plan, the slots of the inputs and outputs, and the attributes.
+PLANNERS: dict[str, Callable[..., None]] = {
+    planner.__name__: planner
+    for planner in (
+        quantize.pack_uint32,
+        quantize.dequantize,
+        distances.pairwise_distance,
+        distances.knn,
+        norms.l2_normalize,
+        norms.layer_norm,
+        lookup.sigmoid_qu8,
+        lookup.leaky_relu_qu8,
+        sums.two_sum,
+        sums.compensated_sum,
+    )
+}

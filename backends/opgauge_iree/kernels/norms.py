@@ -1,0 +1,95 @@
+"""Normalization. A row stays in the cache between its passes."""
+
+import math
+
+from opgauge_iree.ir.control import Variable, loop
+from opgauge_iree.ir.task import Buffer, Task
+from opgauge_iree.ir.values import Value
+from opgauge_iree.plan import Plan, Slot
+
+
+def layer_norm(
+    plan: Plan, x: Slot, scale: Slot | None, bias: Slot | None, y: Slot, mean: Slot, variance: Slot, *, epsilon: float
+) -> None:
+    rows, n = mean.size, x.shape[-1]
+    plan.launch(
+        _layer_norm, plan.tasks(rows, rows * (2 * n + 128)), x, scale, bias, y, mean, variance, rows, n, epsilon
+    )
+
+
+def l2_normalize(plan: Plan, x: Slot, y: Slot, *, axis: int, epsilon: float) -> None:
+    axis %= len(x.shape)
+    outer, n, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
+    if inner == 1:
+        plan.launch(_normalize_rows, plan.tasks(outer, outer * (n + 64)), x, y, outer, n, epsilon)
+    else:
+        piece = plan.column_piece(outer, n, inner)
+        tasks = plan.tasks(outer * -(-inner // piece), outer * n * (inner + 32))
+        plan.launch(_normalize_columns, tasks, x, y, outer, n, inner, piece, epsilon)
+
+
+def _reciprocal_root(x: Value) -> Value:
+    return 1 / x.apply("math.sqrt")
+
+
+def _layer_norm(
+    task: Task,
+    x: Buffer,
+    scale: Buffer | None,
+    bias: Buffer | None,
+    y: Buffer,
+    means: Buffer,
+    variances: Buffer,
+    rows: Value,
+    n: Value,
+    epsilon: Value,
+) -> None:
+    for row in task.items(rows):
+        source = x + row * n
+        total = Variable(task.varying(0))
+        for strip in task.strips(n):
+            total += strip.load(source)
+        mean = task.sum(total) / n.to("f32")
+
+        squares = Variable(task.varying(0))
+        for strip in task.strips(n):
+            deviation = strip.keep(strip.load(source) - mean)
+            squares += deviation * deviation
+        variance = task.sum(squares) / n.to("f32")
+
+        factor = _reciprocal_root(variance + epsilon)
+        for strip in task.strips(n):
+            task.prefetch(source + (n + strip.start))
+            value = (strip.load(source) - mean) * factor
+            value = value * strip.load(scale) if scale else value
+            strip.store(y + row * n, value + strip.load(bias) if bias else value)
+        task.write(means + row, mean)
+        task.write(variances + row, variance)
+
+
+def _normalize_rows(task: Task, x: Buffer, y: Buffer, rows: Value, n: Value, epsilon: Value) -> None:
+    for row in task.items(rows):
+        source = x + row * n
+        squares = Variable(task.varying(0))
+        for strip in task.strips(n):
+            value = strip.load(source)
+            squares += value * value
+        factor = _reciprocal_root(task.sum(squares) + epsilon)
+        for strip in task.strips(n):
+            task.prefetch(source + (n + strip.start))
+            strip.store(y + row * n, strip.load(source) * factor)
+
+
+def _normalize_columns(
+    task: Task, x: Buffer, y: Buffer, outer: Value, n: Value, inner: Value, piece: Value, epsilon: Value
+) -> None:
+    """Each lane has a column of its own, so nothing is reduced across lanes."""
+    for slab, start, stop in task.pieces(outer, inner, piece):
+        for strip in task.strips(stop, start):
+            squares = Variable(task.varying(0))
+            for row in loop(slab * n, slab * n + n):
+                value = strip.load(x + row * inner)
+                squares += value * value
+            factor = _reciprocal_root(squares + epsilon)
+            for row in loop(slab * n, slab * n + n):
+                strip.store(y + row * inner, strip.load(x + row * inner) * factor)

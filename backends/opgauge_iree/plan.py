@@ -1,0 +1,129 @@
+"""A call as a list of launches. Planning needs only shapes and strides, and no compiler."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from opgauge import DTYPES, Array, Inputs
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One array of a call: an input, an output, a constant or scratch memory. Strides count elements."""
+
+    index: int
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return DTYPES[self.dtype].itemsize
+
+
+Argument = Slot | int | float | None
+
+
+@dataclass(frozen=True)
+class Program:
+    """What is compiled: a kernel function, the types of its arguments, and its compile-time options."""
+
+    kernel: Callable[..., None]
+    types: tuple[str | None, ...]  # a dtype for a buffer, "index", "f32", or None if it is absent
+    options: tuple[tuple[str, Any], ...]
+
+    @property
+    def name(self) -> str:
+        dtypes = dict.fromkeys(type for type in self.types if type in DTYPES)
+        absent = [f"no{position}" for position, type in enumerate(self.types) if type is None]
+        options = [f"{key}_{value}" for key, value in self.options]
+        buffers = "".join(str(list(dtypes).index(type)) for type in self.types if type in dtypes)
+        return "_".join([self.kernel.__name__.strip("_"), *map(str, dtypes), buffers, *absent, *options])
+
+
+@dataclass(frozen=True)
+class Launch:
+    program: Program
+    tasks: int
+    arguments: tuple[Slot | int | float, ...]
+
+
+class Plan(ABC):
+    """Collects the launches of one call. A target's subclass says how work is spread, and has its schedules."""
+
+    piece: int  # as in Task
+
+    def __init__(self, names: Sequence[str], arrays: Inputs) -> None:
+        self.launches: list[Launch] = []
+        self.constants: dict[int, Array] = {}
+        self.scratches: list[Slot] = []
+        self.arrays = [None if a is None else _slot(i, names[i], a) for i, a in enumerate(arrays)]
+        self._strided = {i for i, a in enumerate(arrays) if a is not None and not a.flags.c_contiguous}
+        self._next = len(arrays)
+
+    @abstractmethod
+    def tasks(self, items: int, work: int) -> int:
+        """How many tasks should share `items`, which together are about `work` simple operations."""
+
+    @abstractmethod
+    def pairwise(self, metric: str, p: float, queries: Slot, vectors: Slot, out: Slot) -> None: ...
+
+    @abstractmethod
+    def search(self, metric: str, p: float, queries: Slot, vectors: Slot, out: Slot, indices: Slot) -> None: ...
+
+    @abstractmethod
+    def row_piece(self, rows: int, length: int) -> int:
+        """How much of a row one task should reduce: all of it, unless too few rows would leave the device idle."""
+
+    @abstractmethod
+    def column_piece(self, slabs: int, height: int, width: int) -> int:
+        """How many columns of a slab make one item of work, where each lane walks down a column."""
+
+    def launch(self, kernel: Callable[..., None], tasks: int, *arguments: Argument, **options: Any) -> None:
+        types = [
+            a.dtype if isinstance(a, Slot) else None if a is None else "f32" if isinstance(a, float) else "index"
+            for a in arguments
+        ]
+        if tasks:
+            program = Program(kernel, tuple(types), tuple(options.items()))
+            self.launches.append(Launch(program, tasks, tuple(a for a in arguments if a is not None)))
+
+    def elementwise_tasks(self, rows: int, length: int, cost: int = 1) -> int:
+        """For a kernel that goes through `Task.elements`."""
+        return self.tasks(rows * -(-length // self.piece), rows * length * cost)
+
+    def constant(self, array: Array) -> Slot:
+        self.constants[self._next] = array
+        self._next += 1
+        return _slot(self._next - 1, "constant", array)
+
+    def scratch(self, dtype: str, size: int) -> Slot:
+        self.scratches.append(Slot(self._next, "scratch", dtype, (size,), (1,)))
+        self._next += 1
+        return self.scratches[-1]
+
+    def strides(self, matrix: Slot, column_major: bool = False) -> tuple[int, int]:
+        """A matrix's strides, for a kernel that takes them. Every other array must be C-contiguous."""
+        (rows, columns), (down, across) = matrix.shape, matrix.strides
+        down, across = down if rows > 1 else columns, across if columns > 1 else 1
+        if min(down, across) >= 0 and (across == 1 or (column_major and (down == 1 or rows == 1))):
+            self._strided.discard(matrix.index)
+        return (down, across) if matrix.size else (columns, 1)
+
+    def check_layouts(self) -> None:
+        for slot in self.arrays:
+            if slot and slot.index in self._strided:
+                raise ValueError(f"{slot.name} is not C-contiguous; numpy.ascontiguousarray makes a copy that is")
+
+
+def _slot(index: int, name: str, array: Array) -> Slot:
+    # A stride that isn't a whole number of elements becomes -1, which no kernel takes.
+    strides = tuple(-1 if stride % array.itemsize else stride // array.itemsize for stride in array.strides)
+    return Slot(index, name, array.dtype.name, array.shape, strides)

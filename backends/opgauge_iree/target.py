@@ -1,0 +1,34 @@
+"""What a target and a device must supply."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+from opgauge import Inputs, Kernel
+from opgauge_iree.plan import Plan, Program
+
+
+class Target(ABC):
+    """Something to compile for. It needs no device."""
+
+    name: str
+    flags: tuple[str, ...]
+
+    @abstractmethod
+    def module(self, program: Program) -> str:
+        """The program's MLIR."""
+
+    @abstractmethod
+    def new_plan(self, names: Sequence[str], arrays: Inputs) -> Plan: ...
+
+
+Binaries = Callable[[Program], bytes]
+
+
+class Device(ABC):
+    """Something to run on."""
+
+    description: str
+
+    @abstractmethod
+    def load(self, plan: Plan) -> Kernel:
+        """A kernel for the arrays that the plan was made for, or others laid out alike."""

@@ -1,0 +1,8 @@
+"""The references of the built-in operations: float64 values, each with the slack of its error bound.
+
+A slack counts float32 roundings, each of relative size u, for the worst order of summation. `FLUSH` is one
+flush to zero in the same units. The `numpy` backend is these references, rounded.
+"""
+
+U = 2.0**-24
+FLUSH = 2.0**-126 / U

@@ -1,0 +1,52 @@
+"""Normalization."""
+
+import numpy as np
+
+from opgauge import Array, Reference
+from opgauge_numpy import FLUSH, U
+
+
+def l2_normalize(x: Array, *, axis: int, epsilon: float) -> Reference:
+    """The n squares and epsilon are all positive, so their sum is off by (n + 1)·u at most, and the root
+    halves that. 7.5 more cover the root or a reciprocal root of 2 ulp, a reciprocal, and the product.
+    """
+    y = x / np.sqrt(epsilon + np.square(x).sum(axis=axis, keepdims=True))
+    return Reference(y, (x.shape[axis] / 2 + 8) * np.abs(y))
+
+
+def layer_norm(
+    x: Array, scale: Array | None, bias: Array | None, *, epsilon: float
+) -> tuple[Reference, Reference, Reference]:
+    """Mean: n − 1 additions, then a division or a rounded reciprocal and a product.
+
+    Variance: each squared deviation rounds three times and the sum n + 1 more. Deviations from a mean that
+    is off by e add e² in two passes, and up to 2·sqrt(variance)·e in Welford's single one.
+
+    y: x − mean inherits the mean's error, and 2|x| admits the folded form x·a + b. The reciprocal root r moves
+    by what the variance's error allows, plus 8 for itself and the products. The bias rounds up to twice.
+    """
+    n = x.shape[-1]
+    mean = x.sum(axis=-1, keepdims=True) / n
+    y = x - mean
+    variance = np.square(y).sum(axis=-1, keepdims=True) / n
+    magnitude = np.abs(x)
+    mean_slack = (n + 1) * magnitude.sum(axis=-1, keepdims=True) / n + 2 * FLUSH
+    variance_slack = (n + 4) * variance + 2 * np.sqrt(variance) * mean_slack + U * mean_slack**2 + 2 * FLUSH
+
+    r, r_high, r_low = (
+        1 / np.sqrt(np.maximum(variance + side * U * variance_slack, 0) + epsilon) for side in (0, -1, 1)
+    )
+    y *= r
+    slack = r_high * (mean_slack + 2 * magnitude)
+    slack += np.abs(y) * (np.maximum(r_high / r - 1, 1 - r_low / r) / U + 8)
+    if scale is not None:
+        y *= scale
+        slack *= np.abs(scale)
+    if bias is not None:
+        y += bias
+        slack += 2 * np.abs(bias)
+    return (
+        Reference(y, slack),
+        Reference(mean[..., 0], mean_slack[..., 0]),
+        Reference(variance[..., 0], variance_slack[..., 0]),
+    )

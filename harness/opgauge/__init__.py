@@ -1,0 +1,64 @@
+"""opgauge tells a kernel author whether a kernel is right, why not, and how fast it is."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from opgauge.backend import Backend, FunctionBackend, Kernel
+    from opgauge.direct import kernel
+    from opgauge.dtypes import DTYPES, Array, DType, round_to
+    from opgauge.errors import Mismatch, SetupError
+    from opgauge.files import write_atomically
+    from opgauge.hooks import hookimpl
+    from opgauge.judge.distortion import DistortionStats
+    from opgauge.judge.reference import Reference, evaluate_reference
+    from opgauge.judge.summation import CascadedSum
+    from opgauge.machine import cpu_count, cpu_name
+    from opgauge.spec.model import Attributes, Inputs, Operation
+
+__all__ = [
+    "DTYPES",
+    "Array",
+    "Attributes",
+    "Backend",
+    "CascadedSum",
+    "DType",
+    "DistortionStats",
+    "FunctionBackend",
+    "Inputs",
+    "Kernel",
+    "Mismatch",
+    "Operation",
+    "Reference",
+    "SetupError",
+    "cpu_count",
+    "cpu_name",
+    "evaluate_reference",
+    "hookimpl",
+    "kernel",
+    "round_to",
+    "write_atomically",
+]
+
+_HOMES = (
+    "errors",
+    "machine",
+    "files",
+    "hooks",
+    "dtypes",
+    "spec.model",
+    "backend",
+    "judge.reference",
+    "judge.summation",
+    "judge.distortion",
+    "direct",
+)
+
+
+def __getattr__(name: str) -> Any:
+    """Names load on first use, since pytest imports this package in every project that has it installed."""
+    if name in __all__:
+        for home in _HOMES:
+            if name in (found := vars(importlib.import_module(f"opgauge.{home}"))):
+                return globals().setdefault(name, found[name])
+    raise AttributeError(f"module 'opgauge' has no attribute {name!r}")

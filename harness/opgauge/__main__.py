@@ -1,0 +1,3 @@
+from opgauge.cli import main
+
+main()

@@ -1,0 +1,97 @@
+"""One named case, and its inputs for a seed."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opgauge.cases.distributions import DISTRIBUTIONS
+from opgauge.dtypes import Array, float_format, is_float, round_to
+from opgauge.spec.document import Place
+from opgauge.spec.functions import Function
+from opgauge.spec.model import Attributes, Layout
+
+Gates = Mapping[str, Mapping[str, float]]  # output -> gate -> limit
+
+# What any distribution takes besides its own parameters, with each one's type or choices.
+_POSITIONS = ("first", "inside", "last")
+MODIFIERS: dict[str, type | tuple[str, ...]] = {
+    "zeros": float,
+    "zero_rows": bool,
+    "nan": _POSITIONS,
+    "infinity": _POSITIONS,
+    "subnormal": _POSITIONS,
+}
+
+
+@dataclass(frozen=True)
+class Draw:
+    """How to make one input."""
+
+    layout: Layout
+    distribution: str | Function
+    parameters: Mapping[str, Any]
+    nonnegative: bool
+
+    def make(self, rng: np.random.Generator, earlier: Mapping[str, Array | None]) -> Array:
+        shape, dtype = self.layout
+        own = {key: value for key, value in self.parameters.items() if key not in MODIFIERS}
+        if "input" in own:
+            own["input"] = earlier[own["input"]]
+        fill = DISTRIBUTIONS[self.distribution] if isinstance(self.distribution, str) else self.distribution
+        values = np.asarray(fill(rng, shape, dtype, **own))
+        if values.dtype == np.float64 and is_float(dtype):
+            largest = float_format(dtype).largest  # an infinity appears only where a case asks for one
+            values = np.where(np.isinf(values), values, np.minimum(np.maximum(values, -largest), largest))
+        array = np.array(np.broadcast_to(round_to(values, dtype), shape), order="C")
+        if self.nonnegative:
+            np.abs(array, out=array)
+        if array.size and len(own) < len(self.parameters):
+            self._modify(array, rng)
+        return array
+
+    def _modify(self, array: Array, rng: np.random.Generator) -> None:
+        if share := self.parameters.get("zeros"):
+            array[rng.random(array.shape) < share] = 0
+        if self.parameters.get("zero_rows"):
+            np.atleast_2d(array)[..., ::2, :] = 0
+        for name in ("nan", "infinity", "subnormal"):
+            if position := self.parameters.get(name):
+                at = {"first": 0, "inside": array.size * 4 // 7, "last": -1}[position]
+                small = float_format(array.dtype).smallest_normal / 8
+                array.reshape(-1)[at] = {"nan": np.nan, "infinity": np.inf, "subnormal": small}[name]
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    id: str
+    op: str
+    group: str
+    suite: str
+    why: str
+    dtype: str
+    parameters: Mapping[str, Any]  # its sizes, attributes and kinds of data, for diagnosis
+    draws: Mapping[str, Draw | None]
+    attributes: Attributes
+    gaps: Mapping[str, int]  # array -> elements between its rows
+    gates: Gates
+    sample: Mapping[str, int]  # size -> how many of its independent positions are judged
+    refused: bool
+    elements: int
+    place: Place
+
+    def generator(self, seed: int) -> np.random.Generator:
+        """Randomness that depends on the id and the seed alone."""
+        digest = hashlib.blake2b(f"{seed}/{self.id}".encode(), digest_size=16).digest()
+        return np.random.default_rng(int.from_bytes(digest))
+
+    def draw(self, rng: np.random.Generator) -> list[Array | None]:
+        arrays: dict[str, Array | None] = {}
+        for name, draw in self.draws.items():
+            try:
+                arrays[name] = draw.make(rng, arrays) if draw else None
+            except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+                raise self.place.error(f"can't make {name} for {self.id}: {error}") from None
+        return list(arrays.values())

@@ -1,0 +1,233 @@
+"""From a spec's groups to its cases."""
+
+import functools
+import math
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from opgauge.cases.case import Case, Draw, Gates
+from opgauge.cases.families import FAMILIES, Choice, float_inputs, label
+from opgauge.cases.settings import MAX_CASES, Axis, SettingsReader, multiply
+from opgauge.dtypes import DTYPES, is_float
+from opgauge.spec.document import Node
+from opgauge.spec.grammar import Expression, expression, integer
+from opgauge.spec.model import Layout, Operation, PerDType
+from opgauge.spec.reader import read_per_dtype
+
+MAX_CASE_BYTES = 1 << 30  # the inputs and outputs of one case together
+MAX_RANK = 32
+GATES = ("min_snr_bits", "max_weighted_l1", "max_sign_flips", "max_rounded_to_zero")
+MIN_GATED_OUTPUTS = 256  # with fewer, correct kernels score low by chance
+
+_DEFAULT_SIZE = 5
+_GROUP_KEYS = ("why", "use", "along", "into", "turns", "where", "gates", "suite", "sample")
+
+
+@functools.lru_cache(maxsize=256)
+def cases_of(op: Operation) -> list[Case]:
+    """The conformance cases of every suite, refusals included."""
+    expander = _Expander(op)
+    groups = [expander.group(node) for node in op.document.mapping()["cases"].named().values()]
+    for rule in op.refusals:
+        if rule.examples:
+            axes = {"try": expander.reader.alternatives(rule.examples)}
+            groups.append(_Group(f"refuse_{rule.name}", rule.examples, axes, rule.why, refusal=rule.name))
+    return expander.cases(groups)
+
+
+@functools.lru_cache(maxsize=256)
+def benchmarks_of(op: Operation) -> list[Case]:
+    """The benchmark workloads. They are cases too, so that a timed output can be judged."""
+    expander = _Expander(op)
+    section = op.document.mapping().get("benchmarks")
+    return expander.cases(expander.group(node, "benchmark") for node in (section.named() if section else {}).values())
+
+
+@dataclass
+class _Group:
+    name: str
+    node: Node
+    axes: dict[str, Axis]
+    why: str = ""
+    suite: str = "default"
+    turns: list[str] = field(default_factory=list)
+    where: Expression | None = None
+    gates: Mapping[str, Mapping[str, PerDType]] = field(default_factory=dict)
+    sample: Mapping[str, int] = field(default_factory=dict)
+    refusal: str | None = None
+
+
+class _Expander:
+    def __init__(self, op: Operation) -> None:
+        self.op = op
+        self.reader = reader = SettingsReader(op)
+        self.base = Choice(dict.fromkeys(reader.sizes, _DEFAULT_SIZE) | dict.fromkeys(reader.dims, (3,)))
+        if defaults := op.document.mapping().get("defaults"):
+            chosen, *others = multiply([*reader.axes(defaults.fields((), reader.keys)).values()], defaults)
+            if others:
+                raise defaults.error("each default is one value; lists belong in the cases")
+            self.base |= Choice(chosen.settings)
+        # A group covers every dtype and every value of an enumeration, unless it says otherwise.
+        enumerations = {a.name: a.values for a in op.attributes.values() if a.values} | dict(op.dtypes)
+        self.enumerations = {
+            name: [(Choice.named if len(values) > 1 else Choice)({name: value}) for value in values]
+            for name, values in enumerations.items()
+        }
+
+    def group(self, node: Node, suite: str = "default") -> _Group:
+        op, reader = self.op, self.reader
+        fields = node.fields((), [*reader.keys, *_GROUP_KEYS])
+
+        def names(key: str, what: str, known: Iterable[str]) -> list[str]:
+            return [item.choice(what, [*known]) for item in fields[key].items()] if key in fields else []
+
+        group = _Group(node.key, node, reader.axes({k: v for k, v in fields.items() if k not in _GROUP_KEYS}))
+        along = names("along", "size", [*reader.sizes, *reader.dims, *op.attributes])
+        into = names("into", "input", reader.inputs) or float_inputs(op)
+        families = names("use", "family", FAMILIES) or [name for name in FAMILIES if name == node.key]
+        for name in families:
+            group.axes[f"use {name}"] = list(FAMILIES[name](op, along, into))
+            if not group.axes[f"use {name}"]:
+                raise node.error(f"the family {name!r} has nothing to vary; does it need 'along' or 'into'?")
+        for key in ("along", "into"):
+            if key in fields and not families:
+                raise fields[key].error(f"only a family takes this; add 'use' with one of: {', '.join(FAMILIES)}")
+        group.why = fields["why"].text() if "why" in fields else " ".join(FAMILIES[n].__doc__ or "" for n in families)
+        group.suite = fields["suite"].require_name(fields["suite"].text()) if "suite" in fields else suite
+        group.turns = names("turns", "list", dict.fromkeys([*group.axes, *self.enumerations]))
+        if "where" in fields:
+            group.where = expression(fields["where"], [*reader.sizes, *reader.dims, *op.attributes, *op.dtypes])
+        if "gates" in fields:
+            group.gates = {
+                output: {gate: read_per_dtype(n, op.case_dtypes) for gate, n in gates.fields((), GATES).items()}
+                for output, gates in fields["gates"].fields((), [output.name for output in op.outputs]).items()
+            }
+        if "sample" in fields:
+            shared = [size for size in reader.sizes if all(size in map(str, output.shape) for output in op.outputs)]
+            group.sample = {size: integer(count, 1) for size, count in fields["sample"].fields((), shared).items()}
+        return group
+
+    def cases(self, groups: Iterable[_Group]) -> list[Case]:
+        choices: list[tuple[_Group, Choice]] = []
+        for group in groups:
+            choices += [(group, choice) for choice in self._choices(group)]
+            if len(choices) > MAX_CASES:
+                raise group.node.error(f"with this group the spec passes the limit of {MAX_CASES:,} cases")
+        cases: dict[str, Case] = {}
+        for group, choice in choices:
+            try:
+                case = self._case(group, choice)
+            except ValueError as error:
+                raise group.node.error(str(error)) from None
+            if case:
+                cases.setdefault(case.id, case)
+        filled = {case.group for case in cases.values()}
+        for group, _ in choices:
+            if group.name not in filled:
+                raise group.node.error("'where' leaves this group no case")
+        return list(cases.values())
+
+    def _choices(self, group: _Group) -> Iterator[Choice]:
+        own = {name: axis for name, axis in group.axes.items() if name not in group.turns}
+        for chosen in multiply([*own.values()], group.node):
+            rest = {n: axis for n, axis in self.enumerations.items() if n not in chosen.settings}
+            rest |= {name: group.axes[name] for name in group.turns if name in group.axes}
+            for choice in multiply([[chosen], *(a for n, a in rest.items() if n not in group.turns)], group.node):
+                for name in sorted(rest.keys() & group.turns):
+                    # By a hash, not a count, so that a new case doesn't rename those after it.
+                    choice |= rest[name][zlib.crc32(repr(choice.labels).encode()) % len(rest[name])]
+                yield self.base | choice
+
+    def _scope(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        scope = {name: attribute.default for name, attribute in self.op.attributes.items()} | dict(settings)
+        for key, value in settings.items():
+            if isinstance(value, Expression):
+                scope[key] = value(scope)
+        for key in self.reader.dims:
+            sizes = scope[key] if isinstance(scope[key], tuple) else (scope[key],)
+            scope[key] = tuple(size(scope) if isinstance(size, Expression) else size for size in sizes)
+            if not all(isinstance(size, int) and size >= 0 for size in scope[key]):
+                raise ValueError(f"{key} is {scope[key]}; sizes are whole numbers ≥ 0")
+        return scope
+
+    def _case(self, group: _Group, choice: Choice) -> Case | None:
+        op = self.op
+        scope = self._scope(choice.settings)
+        if group.where and not group.where(scope):
+            return None
+        attributes = op.complete({name: scope[name] for name in op.attributes})
+        draws = {tensor.name: self._draw(index, scope) for index, tensor in enumerate(op.inputs)}
+        inputs = [draw.layout if draw else None for draw in draws.values()]
+        call = op.bind(inputs, attributes)
+        dtype = op.case_dtype(scope)
+        unused = {*op.attributes} - {*attributes} | {*list(op.dtypes)[:1]}
+        labels = {key: text for key, text in choice.labels if key not in unused}
+        id = "/".join([op.name, group.name, *(f"{key}:{text}" for key, text in labels.items()), dtype])
+
+        refusals = [rule.name for rule in op.refusals_of(call)]
+        if group.refusal and group.refusal not in refusals:
+            raise ValueError(f"{id} doesn't meet the condition of its refusal")
+        if not group.refusal:
+            if refusals:
+                raise ValueError(f"{id} is refused by the rule {refusals[0]!r}; move it under that rule's 'try'")
+            op.check_enumerations(call)
+        outputs = op.output_layouts(call)
+        gaps = {key[5:]: gap for key, gap in scope.items() if key.startswith("gaps.")}
+        elements = _check_size(id, [layout for layout in (*inputs, *outputs) if layout], max(gaps.values(), default=0))
+
+        spelt = [choice.settings[name] for name in self.reader.dims if isinstance(choice.settings[name], tuple)]
+        used = {*call, *(n for sizes in spelt for size in sizes for n in getattr(size, "names", ()))}
+        parameters = {name: (scope | call)[name] for name in (*self.reader.sizes, *self.reader.dims) if name in used}
+        parameters |= {name: scope[name] for name in (*attributes, *list(op.dtypes)[1:])} | {"dtype": dtype}
+        parameters |= {name: _describe(draw) for name, draw in draws.items()}
+        parameters |= {
+            f"{t.name} rows": "strided" if gaps.get(t.name) else "dense" for t in (*op.inputs, *op.outputs) if t.strided
+        }
+        gates = self._gates(group, id, dtype, outputs)
+        return Case(
+            id, op.name, group.name, group.suite, group.why, dtype, parameters, draws, attributes,
+            gaps, gates, group.sample, bool(refusals), elements, group.node.place,
+        )  # fmt: skip
+
+    def _draw(self, index: int, scope: Mapping[str, Any]) -> Draw | None:
+        tensor = self.op.inputs[index]
+        if scope.get(tensor.name) == "absent":
+            return None
+        prefix = f"{tensor.name}."
+        parameters = {key.removeprefix(prefix): value for key, value in scope.items() if key.startswith(prefix)}
+        shape, dtype = tensor.layout(scope)
+        dtype = DTYPES[parameters.pop("dtype")] if "dtype" in parameters else dtype
+        distribution = scope.get(tensor.name) or ("normal" if is_float(dtype) else "codes")
+        nonnegative = bool(tensor.nonnegative and tensor.nonnegative(scope))
+        return Draw(Layout(shape, dtype), distribution, parameters, nonnegative)
+
+    def _gates(self, group: _Group, id: str, dtype: str, outputs: list[Layout]) -> Gates:
+        gates = {}
+        for output, layout in zip(self.op.outputs, outputs, strict=True):
+            given = group.gates.get(output.name, {})
+            if limits := {gate: values[dtype] for gate, values in given.items() if dtype in values}:
+                if (count := math.prod(layout.shape)) < MIN_GATED_OUTPUTS:
+                    raise ValueError(f"a gate needs {MIN_GATED_OUTPUTS} values, and {output.name} has {count} in {id}")
+                gates[output.name] = limits
+        return gates
+
+
+def _check_size(id: str, layouts: list[Layout], gap: int) -> int:
+    if max(len(shape) for shape, _ in layouts) > MAX_RANK:
+        raise ValueError(f"{id} has an array of more than the limit of {MAX_RANK} dimensions")
+    # An empty array counts as if it weren't, since a reference may still loop over its other sizes.
+    size = sum(
+        (math.prod(n or 1 for n in shape) + gap * math.prod(shape[:-1])) * dtype.itemsize for shape, dtype in layouts
+    )
+    if size > MAX_CASE_BYTES:
+        raise ValueError(f"{id} needs {size >> 20:,} MiB of arrays; the limit is {MAX_CASE_BYTES >> 20:,} MiB")
+    return sum(math.prod(shape) for shape, _ in layouts)
+
+
+def _describe(draw: Draw | None) -> str:
+    if draw is None:
+        return "absent"
+    parameters = ", ".join(f"{key}={label(value)}" for key, value in draw.parameters.items() if key != "of")
+    return label(draw.distribution) + (f"({parameters})" if parameters else "")

@@ -1,0 +1,33 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+
+def _option(*names: str, help: str, metavar: str) -> Any:
+    return typer.Option(*names, help=help, metavar=metavar, show_default=False)
+
+
+Backends = Annotated[
+    list[str] | None,
+    _option("--backend", "-b", metavar="NAME|FILE|all", help="A backend, with options as NAME:key=value. Repeatable."),
+]
+Ops = Annotated[list[str] | None, _option("--op", metavar="NAME", help="Only this operation. Repeatable.")]
+Keyword = Annotated[str, _option("-k", metavar="EXPR", help="Only cases whose id matches, as in pytest.")]
+DTypes = Annotated[list[str] | None, _option("--dtype", metavar="T", help="Only this dtype. Repeatable.")]
+Suite = Annotated[str, _option("--suite", metavar="NAME", help="default, extreme, all, or a spec's own.")]
+Specs = Annotated[list[Path] | None, _option("--specs", metavar="DIR", help="Add your own specs. Repeatable.")]
+Seed = Annotated[int, _option("--seed", metavar="N", help="Inputs depend on this and the case's id alone.")]
+Timeout = Annotated[float, typer.Option("--timeout", metavar="SECONDS", help="A case that takes longer is a hang.")]
+Jobs = Annotated[
+    int | None, typer.Option("--jobs", "-j", metavar="N", min=1, max=1024, help="Cases at once. [default: one a CPU]")
+]
+Expected = Annotated[list[Path] | None, _option("--expected", metavar="FILE", help="Known failures. Repeatable.")]
+Tolerances = Annotated[Path | None, _option("--tolerances", metavar="FILE", help="Override the specs' tolerances.")]
+Json = Annotated[Path | None, _option("--json", metavar="FILE", help="Write the results as JSON.")]
+
+
+def output(name: str, help: str) -> Any:
+    return _option(name, metavar="FILE", help=help)

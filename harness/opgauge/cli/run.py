@@ -1,0 +1,91 @@
+"""`opgauge run`."""
+
+import contextlib
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from opgauge.cli import options
+from opgauge.errors import SetupError
+from opgauge.files import check_writable, write_atomically
+from opgauge.run import DEFAULT_TIMEOUT, forkserver
+
+
+def run(
+    backend: options.Backends = None,
+    op: options.Ops = None,
+    keyword: options.Keyword = "",
+    dtype: options.DTypes = None,
+    suite: options.Suite = "default",
+    specs: options.Specs = None,
+    seed: options.Seed = 0,
+    timeout: options.Timeout = DEFAULT_TIMEOUT,
+    jobs: options.Jobs = None,
+    expected: options.Expected = None,
+    write_expected: Annotated[
+        Path | None, options.output("--write-expected", "List this run's failures as known.")
+    ] = None,
+    tolerances: options.Tolerances = None,
+    shrink: Annotated[float, typer.Option(metavar="SECONDS", min=0, help="Time to shrink each kind of failure.")] = 1,
+    json: options.Json = None,
+    junit: Annotated[Path | None, options.output("--junit", "Write the results as JUnit XML.")] = None,
+    html: Annotated[Path | None, options.output("--html", "Write the results as one HTML page.")] = None,
+) -> None:
+    """Judge kernels against the specs."""
+    started = time.monotonic()
+    paths = [path for path in (json, junit, html, write_expected) if path]
+    for path in paths:
+        check_writable(path)
+        if [other.resolve() for other in paths].count(path.resolve()) > 1:
+            raise SetupError(f"{path} is named for two reports")
+    forkserver.start()
+
+    from opgauge.report import terminal
+    from opgauge.report.replays import add_replays
+    from opgauge.report.summary import Summary
+    from opgauge.run.expected import load_expected, render_expected
+    from opgauge.run.plan import Plan, Request
+
+    known = list(expected or ())
+    kept = load_expected(write_expected) if write_expected and write_expected.is_file() else []
+    known += [write_expected] if write_expected and kept else []
+    plan = Plan(
+        Request(backend or (), op or (), keyword, dtype or (), suite, specs or (), seed, timeout, known, tolerances)
+    )
+    plan.require_work()
+
+    results = []
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        terminal.progress(plan.size) as advance,
+        contextlib.closing(plan.run(jobs)) as running,
+    ):
+        for result in running:
+            results.append(result)
+            advance(result.op, result.status == "fail")
+    summary = Summary(plan, results, time.monotonic() - started)
+    with contextlib.suppress(KeyboardInterrupt):
+        add_replays(summary, 0 if summary.not_run else shrink)
+
+    try:
+        if json:
+            from opgauge.report.json_file import render_json
+
+            write_atomically(json, render_json(summary))
+        if junit:
+            from opgauge.report.junit import render_junit
+
+            write_atomically(junit, render_junit(summary))
+        if html:
+            from opgauge.report.html import render_html
+
+            write_atomically(html, render_html(summary))
+        if write_expected:
+            write_atomically(write_expected, render_expected(summary.results, kept))
+    finally:
+        terminal.show(summary)
+    if summary.exit_status == 2:
+        raise SetupError("nothing ran: every case was skipped")
+    raise typer.Exit(summary.exit_status)

@@ -1,0 +1,68 @@
+"""The element types that specs can name, and rounding to them."""
+
+import functools
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import numpy.typing as npt
+
+Array = npt.NDArray[Any]
+DType = np.dtype[Any]
+Shape = tuple[int, ...]
+
+FLOATS = ("float64", "float32", "float16", "bfloat16")
+INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+DTYPES: dict[str, DType] = {
+    name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in (*FLOATS, *INTEGERS, "bool")
+}
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_EXPONENT_BITS = np.uint64(0x7FF << 52)
+
+
+def name_of(dtype: DType) -> str:
+    """Like `dtype.name`, but fast, and it doesn't take a byte-swapped type for the native one."""
+    return _NAMES.get(dtype) or str(dtype)
+
+
+def is_float(dtype: DType) -> bool:
+    return _NAMES.get(dtype) in FLOATS
+
+
+class FloatFormat:
+    """The constants of a floating-point type, as Python floats."""
+
+    def __init__(self, dtype: DType) -> None:
+        info: Any = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+        self.epsilon = float(info.eps)
+        self.unit_roundoff = self.epsilon / 2
+        self.largest = float(info.max)
+        self.smallest_normal = float(info.smallest_normal)
+
+
+float_format = functools.cache(FloatFormat)
+
+
+def working_format(dtype: DType) -> FloatFormat:
+    """Arithmetic is at least float32, whatever the type of its result."""
+    return float_format(DTYPES["float64" if dtype == np.float64 else "float32"])
+
+
+def ulp(values: Array, dtype: DType) -> Array:
+    """The spacing of `dtype` at each float64 value."""
+    format = float_format(dtype)
+    binade = (values.view(np.uint64) & _EXPONENT_BITS).view(np.float64)
+    return np.asarray(np.maximum(binade, format.smallest_normal) * format.epsilon)
+
+
+def round_to(values: npt.ArrayLike, dtype: DType) -> Array:
+    """Convert with one rounding, to nearest even."""
+    array = np.asarray(values)
+    with np.errstate(all="ignore"):
+        if array.dtype == np.float64 and dtype == DTYPES["bfloat16"]:
+            # The library's cast goes through float32, and so would round twice.
+            step = ulp(array, dtype)
+            array = np.where(np.isfinite(array), np.rint(array / step) * step, array)
+        elif array.dtype.kind == "f" and not is_float(dtype):
+            array = np.asarray(np.rint(array))
+        return array.astype(dtype, copy=False)

@@ -1,0 +1,23 @@
+"""The hooks that a plugin can implement. It registers its module under the entry-point group `opgauge`."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pluggy
+
+if TYPE_CHECKING:
+    from opgauge.backend import Backend
+
+hookspec = pluggy.HookspecMarker("opgauge")
+hookimpl = pluggy.HookimplMarker("opgauge")
+
+
+@hookspec
+def opgauge_backends() -> "Iterable[Backend]":  # type: ignore[empty-body]
+    """Return the plugin's backends, available or not."""
+
+
+@hookspec
+def opgauge_specs() -> Iterable[Path]:  # type: ignore[empty-body]
+    """Return the plugin's folders of specs."""

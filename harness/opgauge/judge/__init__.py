@@ -1,0 +1,1 @@
+"""Distortion statistics, bounds and guards: plain NumPy, with no I/O."""

@@ -1,0 +1,86 @@
+"""The nonzero errors of a stream, kept for the one statistic that needs a median."""
+
+import numpy as np
+
+from opgauge.dtypes import Array
+from opgauge.judge.moments import dot
+
+EXACT_LIMIT = 1 << 24
+COARSE_BITS = 14  # significant bits that an error keeps past the limit
+_BLOCK = 1 << 15
+_BATCH = 1 << 22
+
+
+class ErrorSample:
+    """Holds every error up to `EXACT_LIMIT` of them. Past that it holds a histogram, so memory stays flat.
+
+    Which bin an error falls in doesn't depend on the others, so merging still equals one pass.
+    """
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._blocks: list[Array] = []
+        self._pending = 0
+        self._bins: Array = np.empty(0)
+        self._counts: Array = np.empty(0)
+
+    def add(self, errors: Array) -> None:
+        self.count += errors.size
+        self._pending += errors.size
+        self._blocks.append(errors)
+        if self.count > EXACT_LIMIT and self._pending >= _BATCH:
+            self._coarsen()
+
+    def merge(self, other: "ErrorSample") -> None:
+        blocks, bins, counts = list(other._blocks), other._bins, other._counts
+        if bins.size:
+            self.count += int(counts.sum())
+            self._add_bins(bins, counts)
+        for block in blocks:
+            self.add(block)
+
+    def weighted_average(self, largest: float) -> float:
+        """The mean under weights exp(4·(d / max d)²), where d is the distance from the median."""
+        if not self.count:
+            return 0.0
+        counts = None
+        if self.count > EXACT_LIMIT:
+            self._coarsen()
+            errors, counts = self._bins, self._counts
+            median = errors[np.searchsorted(np.cumsum(counts), self.count // 2, side="right")]
+            smallest, largest = errors[0], errors[-1]
+        else:
+            errors = np.concatenate(self._blocks)
+            # Positive floats order as their bits do, and NumPy selects among integers faster.
+            errors.view(f"i{errors.itemsize}").partition(self.count // 2)
+            self._blocks = [errors]
+            median, smallest = errors[self.count // 2], errors[: self.count // 2 + 1].min()
+        reach = max(largest - median, median - smallest)
+        if not reach:
+            return float(median)
+        weighted = total = 0.0
+        for start in range(0, errors.size, _BLOCK):
+            offsets = errors[start : start + _BLOCK] - median
+            offsets /= reach
+            weights = np.square(offsets)
+            weights *= 4
+            np.exp(weights, out=weights)
+            if counts is not None:
+                weights *= counts[start : start + _BLOCK]
+            weighted += dot(weights, offsets)
+            total += float(weights.sum())
+        return float(median) + float(reach) * (weighted / total)
+
+    def _coarsen(self) -> None:
+        blocks, self._blocks, self._pending = self._blocks, [], 0
+        errors = np.concatenate(blocks) if blocks else np.empty(0)
+        for start in range(0, errors.size, _BATCH):
+            batch = errors[start : start + _BATCH].astype(np.float64)
+            bits, dropped = batch.view(np.int64), 53 - COARSE_BITS
+            bits += 1 << (dropped - 1)
+            bits &= -1 << dropped
+            self._add_bins(*np.unique(batch, return_counts=True))
+
+    def _add_bins(self, bins: Array, counts: Array) -> None:
+        self._bins, position = np.unique(np.concatenate([self._bins, bins]), return_inverse=True)
+        self._counts = np.bincount(position, np.concatenate([self._counts, counts]))

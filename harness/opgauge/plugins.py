@@ -1,0 +1,135 @@
+"""Finds plugins, and turns the name of a backend into the backend. This imports the code under test."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+from typing import Any, Protocol
+
+import pluggy
+
+from opgauge import hooks
+from opgauge.backend import Backend
+from opgauge.errors import SetupError, unknown
+from opgauge.kernel_file import load_kernel_file
+from opgauge.spec.functions import describe_exception
+from opgauge.spec.model import Operation
+from opgauge.spec.reader import load_specs
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """What one entry point offers, as plain data; or why it is broken."""
+
+    entry: EntryPoint
+    backends: dict[str, bool] = field(default_factory=dict)  # name -> whether it runs by default
+    specs: tuple[Path, ...] = ()
+    error: str | None = None
+
+
+def installed() -> list[EntryPoint]:
+    """Ours first, so that another plugin can't take a built-in name."""
+    found = sorted(entry_points(group="opgauge"), key=lambda e: not e.dist or e.dist.name != "opgauge")
+    return [EntryPoint(entry.name, entry.value, entry.group) for entry in found]
+
+
+def _call_hook(entry: EntryPoint, hook: str) -> Iterator[Any]:
+    # One manager for each plugin, so that a broken one stops no other.
+    manager = pluggy.PluginManager("opgauge")
+    manager.add_hookspecs(hooks)
+    manager.register(entry.load(), entry.name)
+    manager.check_pending()  # or a misspelt hook would be silent
+    if not any(caller.get_hookimpls() for caller in vars(manager.hook).values()):
+        raise SetupError("it implements no hook; is @opgauge.hookimpl missing?")
+    for result in getattr(manager.hook, hook)():
+        yield from [result] if isinstance(result, Backend | Path | str) else result
+
+
+def _backends(entry: EntryPoint) -> dict[str, Backend]:
+    backends = {}
+    for backend in _call_hook(entry, "opgauge_backends"):
+        if not isinstance(backend, Backend):
+            raise TypeError(f"opgauge_backends gave {backend!r}, which is not an opgauge.Backend")
+        backends[backend.name] = backend
+    return backends
+
+
+def inspect(entry: EntryPoint) -> Plugin:
+    try:
+        backends = {str(name): bool(backend.default) for name, backend in _backends(entry).items()}
+        return Plugin(entry, backends, tuple(map(Path, _call_hook(entry, "opgauge_specs"))))
+    except (Exception, SystemExit) as error:
+        return Plugin(entry, error=describe_exception(error))
+
+
+def with_specs(plugins: Iterable[Plugin]) -> tuple[list[Plugin], dict[str, Operation]]:
+    """Load the plugins' specs. A plugin with a bad spec, or with a name that is taken, counts as broken."""
+    sound: list[Plugin] = []
+    operations: dict[str, Operation] = {}
+    for plugin in plugins:
+        try:
+            for other in sound:
+                if taken := plugin.backends.keys() & other.backends.keys():
+                    raise SetupError(f"the plugin {other.entry.name} already has a backend called {min(taken)}")
+            operations = load_specs(plugin.specs, operations)
+            sound.append(plugin)
+        except SetupError as error:
+            sound.append(Plugin(plugin.entry, error=str(error)))
+    return sound, operations
+
+
+class Source(Protocol):
+    """A backend before it is loaded: small enough to send to the process that will load it."""
+
+    @property
+    def label(self) -> str:
+        """Its identity in results, options included."""
+
+    @property
+    def argument(self) -> str:
+        """What `--backend` takes to name it again."""
+
+    def load(self) -> Backend: ...
+
+
+@dataclass(frozen=True)
+class NamedSource:
+    """A plugin's backend or a kernel file, with its options."""
+
+    name: str
+    origin: EntryPoint | Path
+    options: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def label(self) -> str:
+        return self.name + self._options_text
+
+    @property
+    def argument(self) -> str:
+        return (str(self.origin) if isinstance(self.origin, Path) else self.name) + self._options_text
+
+    @property
+    def _options_text(self) -> str:
+        return ":" * bool(self.options) + ",".join(f"{key}={value}" for key, value in self.options)
+
+    def load(self) -> Backend:
+        backend = load_kernel_file(self.origin) if isinstance(self.origin, Path) else _backends(self.origin)[self.name]
+        return backend.configure(dict(self.options)) if self.options else backend
+
+
+def find_backend(text: str, plugins: Sequence[Plugin]) -> NamedSource:
+    """`NAME` or `FILE`, with `:key=value,...` after it for options."""
+    name, colon, rest = text.rpartition(":")
+    if not colon or "=" not in rest or Path(text).is_file():
+        name, rest = text, ""
+    options = tuple(sorted((key, value) for key, _, value in (o.partition("=") for o in rest.split(",") if o)))
+    for plugin in plugins:
+        if name in plugin.backends:
+            return NamedSource(name, plugin.entry, options)
+    if (path := Path(name).expanduser()).suffix or "/" in name:
+        if not path.is_file():
+            raise SetupError(f"{name}: no such kernel file")
+        return NamedSource(path.stem, path.absolute(), options)
+    message = unknown("backend", name, [name for plugin in plugins for name in plugin.backends]) + ", or a file"
+    broken = [f"\nthe plugin {plugin.entry.name} is broken: {plugin.error}" for plugin in plugins if plugin.error]
+    raise SetupError(message + "".join(broken))

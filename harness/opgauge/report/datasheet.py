@@ -1,0 +1,85 @@
+"""Specs as Markdown: the manual's page on operations is this, for the built-in ones."""
+
+import collections
+from collections.abc import Iterable, Iterator
+
+from opgauge.cases.expand import benchmarks_of, cases_of
+from opgauge.cases.families import label
+from opgauge.spec.model import Attribute, Operation
+
+
+def signature(op: Operation) -> str:
+    keywords = [a.name if a.default is None else f"{a.name}={a.default!r}" for a in op.attributes.values()]
+    parameters = [*(tensor.name for tensor in op.inputs), *["*"] * bool(keywords), *keywords]
+    results = ", ".join(output.name for output in op.outputs)
+    return f"{op.name}({', '.join(parameters)}) -> {f'({results})' if len(op.outputs) > 1 else results}"
+
+
+def render_datasheets(ops: Iterable[Operation]) -> str:
+    return "\n\n".join(part for op in ops for part in _datasheet(op) if part) + "\n"
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows] if rows else []
+    return "\n".join(
+        "| " + " | ".join(" ".join(cell.split()).replace("|", r"\|") for cell in line) + " |" for line in lines
+    )
+
+
+def _datasheet(op: Operation) -> Iterator[str]:
+    yield f"## {op.name}"
+    yield f"`{signature(op)}`"
+    yield op.summary
+    yield " ".join(f"`{name}` is {' or '.join(dtypes)}." for name, dtypes in op.dtypes.items())
+    rows = []
+    for tensor in op.inputs:
+        notes = ["input", "optional" * tensor.optional, "rows may have gaps" * tensor.strided]
+        notes += [f"≥ 0 where `{tensor.nonnegative}`"] if tensor.nonnegative else []
+        rows.append([f"`{tensor.name}`", tensor.dtype, f"`{tensor.shape_text}`", "; ".join(filter(None, notes))])
+    for output in op.outputs:
+        notes = [f"output: {output.tolerance}", "rows may have gaps" * output.strided]
+        notes += [f"axes reversed if `{output.reversed}`"] if output.reversed else []
+        rows.append([f"`{output.name}`", output.dtype, f"`{output.shape_text}`", "; ".join(filter(None, notes))])
+    yield _table(["array", "dtype", "shape", "role and tolerance"], rows)
+    yield _table(
+        ["attribute", "type", "notes"],
+        [[f"`{a.name}`", a.type, _notes(a)] for a in op.attributes.values() if _notes(a)],
+    )
+    refusals = [[rule.verdict, rule.why, "yes" if rule.examples else "no"] for rule in op.refusals]
+    yield _table(["refused as", "unless", "tested"], refusals)
+
+    groups = collections.defaultdict(list)
+    for case in cases_of(op):
+        if not case.refused:
+            groups[case.group].append(case)
+    rows = []
+    for name, cases in groups.items():
+        gates = {
+            f"{output} {gate} {limit:g} ({c.dtype})": 0
+            for c in cases
+            for output, limits in c.gates.items()
+            for gate, limit in limits.items()
+        }
+        suite = "" if cases[0].suite == "default" else f" (suite `{cases[0].suite}`)"
+        rows.append(
+            [f"`{name}`{suite}", str(len(cases)), cases[0].why + (f" Gates: {', '.join(gates)}." if gates else "")]
+        )
+    yield _table(["cases", "count", "why"], rows)
+    workloads = {
+        case.group: " and ".join(label(draw.layout.shape) for draw in case.draws.values() if draw)
+        for case in benchmarks_of(op)
+    }
+    yield (
+        "Benchmarks: " * bool(workloads)
+        + "; ".join(f"`{name}` {shapes}" for name, shapes in workloads.items())
+        + "." * bool(workloads)
+    )
+
+
+def _notes(attribute: Attribute) -> str:
+    notes = (
+        ["one of " + ", ".join(f"`{value}`" for value in attribute.values)]
+        if attribute.values and attribute.type != "bool"
+        else []
+    )
+    return "; ".join(notes + ([f"passed only where `{attribute.when}`"] if attribute.when else []))

@@ -1,0 +1,186 @@
+"""What every report shows, worked out once."""
+
+import collections
+import datetime
+import importlib.metadata
+import math
+import platform
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from opgauge.cases.case import Case
+from opgauge.judge.verdict import Score
+from opgauge.machine import cpu_count, cpu_name
+from opgauge.report import diagnosis
+from opgauge.run.plan import Plan
+from opgauge.run.results import Result
+
+STATUSES = ("pass", "fail", "xfail", "skip")
+
+
+def printable(text: str) -> str:
+    """Control characters spelt out, so that a name or a message can't drive a terminal or break XML."""
+    return re.sub(
+        r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff\u202a-\u202e\u2066-\u2069]",
+        lambda m: ascii(m[0])[1:-1],
+        text,
+    )
+
+
+@dataclass
+class Finding:
+    """The failures of one kind in one operation on one backend."""
+
+    kind: str
+    failures: Sequence[Result]
+    pattern: str
+    worst: Result
+    smallest: Case
+    hint: str  # why the spec has the cases that fail most
+    shrunk: str = ""  # the sizes and the reason of the replay
+    replay: str = ""  # the command
+
+
+@dataclass
+class Section:
+    """One operation on one backend."""
+
+    op: str
+    backend: str
+    results: Sequence[Result]
+    counts: Mapping[str, int]
+    share: float | None  # of the bound, at worst
+    snr_bits: float | None
+    weighted_l1: float | None
+    findings: Sequence[Finding]
+    notes: Mapping[str, int] = field(default_factory=dict)  # skips, expected failures and remarks, counted
+
+    @property
+    def verdict(self) -> str:
+        return next(status for status in ("fail", "pass", "xfail", "skip") if self.counts[status])
+
+
+class Summary:
+    def __init__(self, plan: Plan, results: Sequence[Result], seconds: float) -> None:
+        self.plan, self.seconds = plan, seconds
+        self.cases = {unit.case.id: unit.case for unit in plan.units}
+        order = {id: position for position, id in enumerate(self.cases)}
+        labels = [backend.label for backend in plan.backends]
+        self.results = sorted(results, key=lambda result: (order[result.case], labels.index(result.backend)))
+        self.counts = _count(results)
+        self.not_run = plan.size - len(results)
+        self.notices = plan.notices(self.results)
+        if self.not_run:
+            self.notices.append(f"interrupted: {self.not_run} of {plan.size} cases did not run")
+        grouped = collections.defaultdict(list)
+        for result in self.results:
+            grouped[result.op, result.backend].append(result)
+        self.sections = [self._section(*key, members) for key, members in grouped.items()]
+        self.devices = {b.label: found.device for b, found in plan.backends.items() if not found.unavailable}
+
+    @property
+    def exit_status(self) -> int:
+        return (
+            130
+            if self.not_run
+            else 1
+            if self.counts["fail"]
+            else 0
+            if self.counts["pass"] + self.counts["xfail"]
+            else 2
+        )
+
+    @property
+    def totals(self) -> str:
+        words = {"pass": "passed", "fail": "failed", "xfail": "failed as expected", "skip": "skipped"}
+        shown = [status for status in STATUSES if self.counts[status] or status in ("pass", "fail")]
+        return ", ".join(f"{self.counts[status]} {words[status]}" for status in shown)
+
+    def environment(self) -> dict[str, Any]:
+        return describe_machine() | {
+            "seed": self.plan.request.seed,
+            "suite": self.plan.request.suite,
+            "backends": self.devices,
+            "tolerance_overrides": [asdict(override) for override in self.plan.overrides],
+            "interrupted": bool(self.not_run),
+        }
+
+    def _section(self, op: str, backend: str, results: list[Result]) -> Section:
+        scored = [result for result in results if result.outputs and result.status != "xfail"]
+        # SNR and L1 mean most on plain random data, which the gated cases have, and only within one dtype.
+        ran = {self.cases[result.case].dtype for result in scored}
+        dtype = next((d for known in self.plan.ops if known.name == op for d in known.case_dtypes if d in ran), None)
+        scores = [s for result in scored if self.cases[result.case].dtype == dtype for s in result.outputs.values()]
+        typical: list[Score] = [score for score in scores if score.gated] or scores
+        notes = collections.Counter(map(_note, results))
+        del notes[""]
+        kinds = collections.Counter(result.kind or "" for result in results if result.status == "fail")
+        return Section(
+            op,
+            backend,
+            results,
+            _count(results),
+            max(map(worst_share, scored), default=None),
+            min((score.stats["snr_bits"] for score in typical), default=None),
+            max((score.stats["weighted_average_l1"] for score in typical), default=None),
+            [self._finding(kind, results) for kind, _ in kinds.most_common()],
+            notes,
+        )
+
+    def _finding(self, kind: str, results: list[Result]) -> Finding:
+        failures = [result for result in results if result.status == "fail" and result.kind == kind]
+        failed = [self.cases[result.case] for result in failures]
+        passed = [self.cases[result.case] for result in results if result.status == "pass"]
+        passed = [case for case in passed if not case.refused]
+        if all(case.refused for case in failed):
+            pattern = "only in " + ", ".join(dict.fromkeys(case.group for case in failed))
+        elif found := diagnosis.conditions([c.parameters for c in failed], [c.parameters for c in passed]):
+            pattern = "only where " + " and ".join(found)
+        else:
+            pattern = "in nearly every case" if len(failed) > 4 * len(passed) else ""
+        sizes = collections.Counter(self.cases[result.case].group for result in results)
+        hits = collections.Counter(case.group for case in failed)
+        telling = max(failed, key=lambda case: (hits[case.group] / sizes[case.group], -case.elements))
+        is_telling = 2 * hits[telling.group] >= sizes[telling.group] and 2 * len(hits) < len(sizes)
+        return Finding(
+            kind,
+            failures,
+            "; ".join(filter(None, [pattern, *diagnosis.shared_traits(failures)])),
+            max(failures, key=lambda result: (worst_share(result), -self.cases[result.case].elements)),
+            min(failed, key=lambda case: (not case.elements, case.elements)),
+            f"{telling.group}: {' '.join(telling.why.split())}"
+            if is_telling and telling.why and not telling.refused
+            else "",
+        )
+
+
+def worst_share(result: Result) -> float:
+    return max((score.share for score in result.outputs.values()), default=0.0)
+
+
+def describe_machine() -> dict[str, Any]:
+    return {
+        "opgauge": importlib.metadata.version("opgauge"),
+        "numpy": importlib.metadata.version("numpy"),
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "cpu": cpu_name(),
+        "cpus": cpu_count(),
+        "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+    }
+
+
+def figure(value: float | None, format: str = ".3g", infinite: str = "inf") -> str:
+    return "-" if value is None else infinite if value == math.inf else f"{value:{format}}"
+
+
+def _count(results: Sequence[Result]) -> dict[str, int]:
+    return dict.fromkeys(STATUSES, 0) | collections.Counter(result.status for result in results)
+
+
+def _note(result: Result) -> str:
+    if result.status == "xfail":
+        return f"expected failure: {result.expected}"
+    return {"skip": f"skipped: {result.reason}", "pass": result.reason}.get(result.status, "")

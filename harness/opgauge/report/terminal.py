@@ -1,0 +1,109 @@
+"""The report on a terminal. Nothing that a user wrote is ever read as markup."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from opgauge.report.summary import STATUSES, Finding, Section, Summary, figure, printable
+from opgauge.run.results import Result
+
+_STYLES = {"pass": "green", "fail": "bold red", "xfail": "yellow", "skip": "yellow"}
+_PRINTED_LINES = 3
+
+Cell = str | tuple[str, str]  # with a style
+
+
+def say(*parts: Cell, error: bool = False) -> None:
+    pieces = [(part, "") if isinstance(part, str) else part for part in parts]
+    Console(stderr=error, soft_wrap=True).print(Text.assemble(*((printable(text), style) for text, style in pieces)))
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[Cell]], left: int = 1) -> None:
+    """The first `left` columns are aligned left. No cell is ever cut or wrapped."""
+    styled = [[(cell, "") if isinstance(cell, str) else cell for cell in row] for row in rows]
+    lines = [[(title, "bold") for title in header], *styled]
+    lines = [[(printable(text).replace("\n", " "), style) for text, style in line] for line in lines]
+    widths = [max(cell_len(line[column][0]) for line in lines) for column in range(len(header))]
+    parts: list[Cell] = []
+    for line in lines:
+        for column, (text, style) in enumerate(line):
+            padding, is_last = " " * (widths[column] - cell_len(text)), column == len(header) - 1
+            parts += [(text, style), padding * (not is_last)] if column < left else [padding, (text, style)]
+            parts.append("\n" if is_last else "  ")
+    say(*parts[:-1])
+
+
+@contextlib.contextmanager
+def progress(total: int) -> Iterator[Callable[[str, bool], None]]:
+    """A bar, if someone is watching. Gives a function to call with each finished item and whether it failed."""
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        yield lambda name, failed: None
+        return
+    from rich import progress as bars
+
+    columns = (bars.BarColumn(24), bars.MofNCompleteColumn(), bars.TextColumn("{task.description}", markup=False))
+    with bars.Progress(bars.SpinnerColumn(), *columns, console=console, transient=True) as bar:
+        task, failures = bar.add_task("", total=total), 0
+
+        def advance(name: str, failed: bool) -> None:
+            nonlocal failures
+            failures += failed
+            bar.update(task, advance=1, description=printable(name) + f"  {failures} failed" * bool(failures))
+
+        yield advance
+
+
+def show(summary: Summary) -> None:
+    used = [status for status in STATUSES if summary.counts[status] or status in ("pass", "fail")]
+    rows: list[list[Cell]] = [
+        [
+            section.op,
+            section.backend,
+            *((str(section.counts[s]), _STYLES[s] if section.counts[s] else "dim") for s in used),
+            figure(section.share),
+            figure(section.snr_bits, ".1f", "exact"),
+            figure(section.weighted_l1, ".2g"),
+        ]
+        for section in summary.sections
+    ]
+    table(["operation", "backend", *used, "bound used", "SNR bits", "weighted L1"], rows, left=2)
+    for section in summary.sections:
+        if section.findings:
+            _show_failures(section)
+    say()
+    for section in summary.sections:
+        for note, count in section.notes.items():
+            say(f"{section.op}  {section.backend}  {count} × {note}")
+    for backend, device in summary.devices.items():
+        if device != "host":
+            say((f"{backend}: {device}", "dim"))
+    for notice in summary.notices:
+        say((notice, "yellow"))
+    say((summary.totals, _STYLES["fail" if summary.exit_status else "pass"]), f" in {summary.seconds:.1f} s")
+
+
+def _show_failures(section: Section) -> None:
+    judged = len(section.results) - section.counts["skip"]
+    title = f"\n{section.op}  {section.backend}  "
+    say((title, "bold"), ("FAIL", _STYLES["fail"]), f"  {section.counts['pass']} of {judged} passed")
+    for finding in section.findings:
+        first, *rest = _lines(finding)
+        say((f"  {finding.kind:<8}", "red"), f"{len(finding.failures):>4}  {first}")
+        for line in rest:
+            say(" " * 16 + line)
+
+
+def _lines(finding: Finding) -> list[str]:
+    worst = finding.worst
+    lines = [finding.pattern, f"worst: {worst.case}", f"  {worst.reason}", *printed_lines(worst)]
+    lines += [f"these fail most: {finding.hint}"] * bool(finding.hint)
+    lines += [f"smallest: {finding.shrunk}"] * bool(finding.shrunk)
+    return [line for line in (*lines, finding.replay) if line]
+
+
+def printed_lines(result: Result) -> list[str]:
+    return [f"  printed: {line[:200]}" for line in result.printed.strip().splitlines()[-_PRINTED_LINES:]]

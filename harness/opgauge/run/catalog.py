@@ -1,0 +1,93 @@
+"""What is installed: operations and backends, found without loading any of their code here."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from importlib.metadata import EntryPoint
+from pathlib import Path
+
+from opgauge import plugins
+from opgauge.cases.expand import benchmarks_of, cases_of
+from opgauge.errors import SetupError
+from opgauge.plugins import Plugin, Source
+from opgauge.run.executor import Description
+from opgauge.run.sandbox import LOAD_SECONDS, Sandbox
+from opgauge.run.worker import Worker, WorkerLost
+from opgauge.spec.model import Operation
+from opgauge.spec.reader import load_specs
+
+
+@dataclass(frozen=True)
+class Catalog:
+    plugins: Sequence[Plugin]
+    operations: dict[str, Operation]
+
+    @classmethod
+    def load(cls, specs: Iterable[Path] = ()) -> "Catalog":
+        found, shipped = _installed()
+        operations = load_specs(specs, shipped)
+        for name in sorted(operations.keys() - shipped.keys()):
+            validate(operations[name])
+        return cls(found, operations)
+
+    def backends(
+        self, names: Sequence[str], ops: Sequence[Operation], required: bool = True
+    ) -> dict[Source, Description]:
+        """The named backends, or the default ones. Only those asked for by name must be available."""
+        sources: dict[Source, bool] = {}
+        for name in names or [""]:
+            if name in ("", "all"):
+                offered = [n for p in self.plugins for n, default in p.backends.items() if default or name]
+                sources = {plugins.find_backend(n, self.plugins): False for n in offered} | sources
+            else:
+                sources[plugins.find_backend(name, self.plugins)] = required
+        return describe(sources, ops)
+
+
+def describe(sources: dict[Source, bool], ops: Sequence[Operation]) -> dict[Source, Description]:
+    """Ask each backend about itself. `sources` says for each whether it is required."""
+
+    def ask(source: Source) -> Description:
+        try:
+            description = Sandbox(source, LOAD_SECONDS).describe(ops)
+        except SetupError as error:
+            if sources[source]:
+                raise
+            return Description(str(error))
+        if sources[source] and description.unavailable:
+            raise SetupError(f"the backend {source.label} is unavailable: {description.unavailable}")
+        return description
+
+    labels: dict[str, Source] = {}
+    for source in sources:
+        if (other := labels.setdefault(source.label, source)) != source:
+            raise SetupError(f"{other.argument} and {source.argument} would both be called {source.label}")
+    with ThreadPoolExecutor(4) as pool:
+        return dict(zip(sources, pool.map(ask, sources), strict=True))
+
+
+def validate(op: Operation) -> None:
+    """Find every mistake that can be found without running anything."""
+    for function in (op.reference, *(output.tolerance.check for output in op.outputs)):
+        if function:
+            function.load()
+    cases_of(op)
+    benchmarks_of(op)
+
+
+@functools.cache
+def _installed() -> tuple[list[Plugin], dict[str, Operation]]:
+    with ThreadPoolExecutor(4) as pool:
+        return plugins.with_specs(pool.map(_inspect, plugins.installed()))
+
+
+def _inspect(entry: EntryPoint) -> Plugin:
+    try:
+        worker = Worker(functools.partial(EntryPoint, entry.name, entry.value, entry.group), LOAD_SECONDS)
+        try:
+            return worker.call(plugins.inspect)
+        finally:
+            worker.close()
+    except WorkerLost as lost:
+        return Plugin(entry, error=f"importing it failed: {lost}")

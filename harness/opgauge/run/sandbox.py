@@ -1,0 +1,81 @@
+"""One backend in a persistent worker, which is replaced whenever it can't be trusted."""
+
+import functools
+from collections.abc import Sequence
+
+from opgauge.cases.trial import Trial
+from opgauge.errors import SetupError
+from opgauge.judge.verdict import Fault
+from opgauge.plugins import Source
+from opgauge.run.executor import Description, Executor, Observation
+from opgauge.run.worker import Worker, WorkerLost
+from opgauge.spec.model import Operation
+
+LOAD_SECONDS = 120.0  # importing a framework may take far longer than any case
+MEMORY_ALLOWANCE = 4 << 30  # beyond what the backend holds once loaded
+MEMORY_PER_INPUT_BYTE = 16
+
+
+class Sandbox:
+    def __init__(self, source: Source, timeout: float) -> None:
+        self.source, self.timeout = source, timeout
+        self.printed = ""  # by the last trial
+        self._worker: Worker[Executor] | None = None
+        self._ops: dict[str, Operation] = {}
+        self._loaded_memory = 0
+
+    def describe(self, ops: Sequence[Operation]) -> Description:
+        try:
+            return self._start().call(Executor.describe, ops)
+        except WorkerLost as lost:
+            return Description(f"its availability check failed: {lost}")
+        finally:
+            self.close()
+
+    def exercise(self, op: Operation, trial: Trial) -> Observation:
+        used = self._worker is not None
+        observation = self._attempt(op, trial, fence=True)
+        fault = observation.fault
+        if fault and fault.kind == "memory" and used:  # earlier cases may have filled its caches
+            return self._attempt(op, trial, fence=True)
+        if fault and fault.kind == "crash" and ("SIGSEGV" in fault.reason or "SIGBUS" in fault.reason):
+            printed = self.printed
+            if not self._attempt(op, trial, fence=False).fault:
+                reason = f"touches memory past the end of an input: {fault.reason} when a protected page follows it"
+                return Observation(fault=Fault("overrun", reason))
+            self.printed = printed
+        return observation
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()
+        self._worker, self._ops = None, {}
+
+    def _start(self) -> Worker[Executor]:
+        if self._worker is None:
+            try:
+                self._worker = Worker(functools.partial(Executor, self.source), max(LOAD_SECONDS, self.timeout))
+            except WorkerLost as lost:
+                raise SetupError(f"the backend {self.source.label} can't be loaded: {lost}") from None
+            self._loaded_memory = self._worker.memory
+        return self._worker
+
+    def _attempt(self, op: Operation, trial: Trial, fence: bool) -> Observation:
+        worker = self._start()
+        size = sum(array.nbytes for array in trial.inputs if array is not None)
+        worker.timeout = self.timeout
+        worker.max_memory = self._loaded_memory + MEMORY_ALLOWANCE + MEMORY_PER_INPUT_BYTE * size
+        try:
+            if self._ops.get(op.name) is not op:
+                worker.call(Executor.learn, op)
+                self._ops[op.name] = op
+            observation = worker.call(Executor.exercise, op.name, trial, fence)
+        except WorkerLost as lost:
+            observation = Observation(fault=Fault(lost.kind, str(lost)))
+        except BaseException:
+            self.close()  # its answer may still be on the way
+            raise
+        self.printed = worker.printed
+        if observation.fault and observation.fault.kind in ("crash", "hang", "memory", "overrun"):
+            self.close()
+        return observation

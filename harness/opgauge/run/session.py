@@ -1,0 +1,159 @@
+"""Runs cases and gives verdicts, in a process that never loads a kernel. Every front goes through this."""
+
+import functools
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from opgauge.cases.case import Case
+from opgauge.cases.expand import cases_of
+from opgauge.cases.trial import Trial, make_trial
+from opgauge.dtypes import Array
+from opgauge.errors import SetupError
+from opgauge.judge.reference import Reference
+from opgauge.judge.verdict import Expectation, Fault, Verdict
+from opgauge.plugins import Source
+from opgauge.run import DEFAULT_TIMEOUT
+from opgauge.run.executor import Observation
+from opgauge.run.results import Result
+from opgauge.run.sandbox import Sandbox
+from opgauge.spec.model import Operation, layouts_of
+
+
+class Examiner:
+    """Judges what any kernel did with one trial. The reference is computed at most once."""
+
+    def __init__(self, op: Operation, trial: Trial, references: Sequence[Reference] | None = None) -> None:
+        self.op, self.trial, self._references = op, trial, references
+        scope = op.bind(layouts_of(trial.inputs), trial.attributes)
+        self._sampled = {  # evenly spread, with both ends
+            size: np.linspace(0, scope[size] - 1, count).astype(int).tolist()
+            for size, count in trial.sample.items()
+            if count < scope[size]
+        }
+        self.refusals = op.refusals_of(scope)
+        self.invalid = [rule for rule in self.refusals if rule.verdict == "invalid"]
+
+    @functools.cached_property
+    def expectation(self) -> Expectation:
+        inputs = self.trial.inputs
+        for size, positions in self._sampled.items():
+            inputs = self.op.take(inputs, size, positions)
+        return Expectation(self.op, inputs, self.trial.attributes, self.trial.gates, self._references)
+
+    def judge(self, outputs: Sequence[Array]) -> Verdict:
+        for size, positions in self._sampled.items():
+            outputs = [o.take(array, size, positions) for o, array in zip(self.op.outputs, outputs, strict=True)]
+        return self.expectation.judge(outputs)
+
+    def verdict(self, seen: Observation) -> Verdict:
+        if seen.refusal:
+            return self._refused(seen)
+        if self.invalid and (not seen.fault or seen.fault.kind in ("error", "type")):
+            did = seen.fault.reason if seen.fault and seen.fault.kind == "error" else "accepted the call"
+            return Verdict(Fault("refusal", f"{did}, but must raise ValueError: {self.invalid[0].why}"))
+        if seen.fault:
+            return Verdict(seen.fault)
+        first, *repeats = map(self.judge, seen.outputs)
+        return _of_two_calls(first, *repeats) if repeats else first
+
+    def _refused(self, seen: Observation) -> Verdict:
+        if seen.refusal in {rule.verdict for rule in self.refusals}:
+            return Verdict()
+        if self.refusals:
+            rule = self.refusals[0]
+            wanted = "ValueError" if self.invalid else "NotImplementedError, or the right answer"
+            reason = f"raised {seen.message}, but the call is {rule.verdict} and needs {wanted}: {rule.why}"
+            return Verdict(Fault("refusal", reason))
+        if seen.refusal == "invalid":
+            return Verdict(Fault("error", f"raised {seen.message} on a valid call"))
+        return Verdict(
+            Fault("refusal", f"raised {seen.message}; only a whole dtype or enumerated value can be left out")
+        )
+
+
+def _of_two_calls(first: Verdict, second: Verdict) -> Verdict:
+    """Two calls may differ, as with atomic additions, so long as both conform."""
+    failed = first if first.fault else second
+    if not (fault := failed.fault):
+        return replace(first, note=first.note or "differs between calls, within its bound")
+    if first.fault and second.fault:
+        return replace(first, fault=replace(fault, traits=[*fault.traits, "calls: differs between calls"]))
+    return replace(failed, fault=replace(fault, kind="state", reason=f"differs between calls: {fault.reason}"))
+
+
+class Session:
+    def __init__(self, ops: Sequence[Operation], seed: int = 0, timeout: float = DEFAULT_TIMEOUT) -> None:
+        self.ops, self.seed, self.timeout = {op.name: op for op in ops}, seed, timeout
+        self._sandboxes: dict[Source, Sandbox] = {}
+        self._left_out: dict[tuple[Source, str, str, Any], bool] = {}
+        self._current: tuple[str, Examiner] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release(list(self._sandboxes))
+
+    def release(self, backends: Sequence[Source]) -> None:
+        for backend in backends:
+            if sandbox := self._sandboxes.pop(backend, None):
+                sandbox.close()
+
+    def sandbox(self, backend: Source) -> Sandbox:
+        if backend not in self._sandboxes:
+            self._sandboxes[backend] = Sandbox(backend, self.timeout)
+        return self._sandboxes[backend]
+
+    def examiner(self, case: Case) -> Examiner:
+        if not self._current or self._current[0] != case.id:
+            op = self.ops[case.op]
+            self._current = case.id, Examiner(op, make_trial(op, case, self.seed))
+        return self._current[1]
+
+    def run_all(self, case: Case, backends: Sequence[Source]) -> list[Result]:
+        return [self.run(case, backend) for backend in backends]
+
+    def run(self, case: Case, backend: Source) -> Result:
+        started = time.perf_counter()
+        examiner, sandbox = self.examiner(case), self.sandbox(backend)
+        seen = sandbox.exercise(examiner.op, examiner.trial)
+        printed = sandbox.printed
+        result = functools.partial(Result, backend.label, case.op, case.id)
+        if seen.refusal == "unsupported" and (what := self._unsupported(case, backend)):
+            return result("skip", f"{what} is not supported: {seen.message}")
+        try:
+            verdict = examiner.verdict(seen)
+        except SetupError as error:
+            raise SetupError(f"{error}\n  in the case {case.id}") from None
+        seconds = time.perf_counter() - started
+        if fault := verdict.fault:
+            return result("fail", fault.reason, fault.kind, fault.traits, fault.wrong, verdict.scores, printed, seconds)
+        return result("pass", verdict.note, outputs=verdict.scores, seconds=seconds)
+
+    def _unsupported(self, case: Case, backend: Source) -> str | None:
+        """The dtype or enumerated value of this case that the backend refuses in every case, if there is one.
+
+        Asking the backend, rather than looking at other results, keeps the verdict the same under any selection.
+        """
+        op = self.ops[case.op]
+        for name, value in _enumerated(op, case).items():
+            key = (backend, op.name, name, value)
+            if key not in self._left_out:
+                alike = [c for c in cases_of(op) if not c.refused and _enumerated(op, c).get(name) == value]
+                alike.sort(key=lambda c: c.elements)
+                self._left_out[key] = bool(alike) and all(
+                    self.sandbox(backend).exercise(op, make_trial(op, c, self.seed)).refusal == "unsupported"
+                    for c in alike
+                )
+            if self._left_out[key]:
+                return str(value) if name == "dtype" else f"{name} = {value}"
+        return None
+
+
+def _enumerated(op: Operation, case: Case) -> Mapping[str, Any]:
+    names = ["dtype", *list(op.dtypes)[1:], *(name for name in case.attributes if op.attributes[name].values)]
+    return {name: case.parameters[name] for name in names}

@@ -1,0 +1,181 @@
+"""An object that lives in another process, where a crash, a hang or a leak can't reach its owner."""
+
+import contextlib
+import faulthandler
+import math
+import os
+import pickle
+import re
+import resource
+import select
+import signal
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, Concatenate, Generic, NoReturn, ParamSpec, TypeVar
+
+import psutil
+
+from opgauge.errors import SetupError
+from opgauge.run import forkserver
+
+T = TypeVar("T")
+R = TypeVar("R")
+P = ParamSpec("P")
+
+_POLL_SECONDS = 0.02
+_KEPT_OUTPUT = 4000  # bytes
+
+
+class WorkerLost(Exception):
+    """The worker is gone. `kind` is crash, hang or memory."""
+
+    def __init__(self, kind: str, cause: str) -> None:
+        super().__init__(cause)
+        self.kind = kind
+
+
+class Worker(Generic[T]):
+    """Holds `make()` in a process of its own. `call` runs one of its methods there."""
+
+    def __init__(self, make: Callable[[], T], timeout: float = math.inf) -> None:
+        self.timeout = timeout
+        self.max_memory = math.inf  # bytes resident
+        self._printed = b""
+        channel, their_channel = socket.socketpair()
+        self._lifeline, their_lifeline = socket.socketpair()
+        self._output, their_output = socket.socketpair()
+        with their_channel, their_lifeline, their_output:
+            forkserver.fork(their_channel.fileno(), their_lifeline.fileno(), their_output.fileno())
+        self._channel = Connection(channel.detach())
+        self._reports = self._lifeline.makefile("rb", buffering=0)
+        self._events = select.poll()
+        for source in (self._channel, self._lifeline, self._output):
+            self._events.register(source, select.POLLIN)
+        self._next_check = 0.0
+        try:
+            if not (pid := self._reports.readline()):
+                raise SetupError("can't start a worker process")
+            self._process = psutil.Process(int(pid))
+            self._channel.send((Path.cwd(), sys.path, dict(os.environ)))
+            self._request(make)
+        except BaseException:
+            self.close()
+            raise
+
+    def call(self, method: Callable[Concatenate[T, P], R], *arguments: P.args, **keywords: P.kwargs) -> R:
+        result: R = self._request((method, arguments, keywords))
+        return result
+
+    @property
+    def printed(self) -> str:
+        """The end of what it printed during the last call."""
+        return self._printed.decode(errors="replace")
+
+    @property
+    def memory(self) -> int:
+        with contextlib.suppress(psutil.Error):
+            return int(self._process.memory_info().rss)
+        return 0
+
+    def kill(self) -> None:
+        """Safe from any thread: a call in progress raises WorkerLost."""
+        with contextlib.suppress(OSError):
+            self._lifeline.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        for held in (self._reports, self._lifeline, self._channel, self._output):
+            held.close()
+
+    def _request(self, request: Any) -> Any:
+        self._printed = b""
+        message = pickle.dumps(request, pickle.HIGHEST_PROTOCOL)
+        try:
+            self._channel.send_bytes(message)
+            self._wait()
+            succeeded, result = self._channel.recv()
+        except (EOFError, OSError):
+            raise self._crash() from None
+        if not succeeded:
+            raise result
+        return result
+
+    def _wait(self) -> None:
+        deadline = time.monotonic() + self.timeout
+        while True:
+            ready = dict(self._events.poll(1000 * _POLL_SECONDS))
+            if self._output.fileno() in ready and self._read_output() and time.monotonic() < deadline:
+                ready = {}  # first take all that it has printed
+            if (now := time.monotonic()) > self._next_check and self.max_memory < math.inf:
+                self._next_check = now + _POLL_SECONDS
+                if self.memory > self.max_memory:
+                    raise WorkerLost("memory", f"used more than {self.max_memory / 2**30:.1f} GiB of memory")
+            if self._channel.fileno() in ready:
+                return
+            if self._lifeline.fileno() in ready:
+                raise EOFError
+            if now > deadline:
+                raise WorkerLost("hang", f"no answer within {self.timeout:g} s")
+
+    def _read_output(self) -> bool:
+        if text := self._output.recv(1 << 16):
+            self._printed = (self._printed + text)[-_KEPT_OUTPUT:]
+        else:
+            self._events.unregister(self._output)
+        return bool(text)
+
+    def _crash(self) -> WorkerLost:
+        if not select.select([self._lifeline], [], [], 1)[0]:
+            self.kill()  # it closed its channel but lives on
+        report = self._reports.readline()
+        self._output.setblocking(False)
+        with contextlib.suppress(OSError, KeyError):
+            while self._read_output():
+                pass
+        code = int(report or -signal.SIGKILL)
+        names = {number.value: number.name for number in signal.Signals}
+        cause = f"exited with status {code}" if code >= 0 else f"killed by {names.get(-code, f'signal {-code}')}"
+        # The fault handler lists the Python frames, innermost first. Ours and the libraries' say little.
+        printed, _, frames = self.printed.partition("Fatal Python error")
+        self._printed = printed.encode()
+        for file, line in re.findall(r'File "(.+)", line (\d+)', frames):
+            if not file.startswith((str(Path(__file__).parents[1]), sys.prefix, sys.base_prefix, "<")):
+                return WorkerLost("crash", f"{cause} ({Path(file).name}:{line})")
+        return WorkerLost("crash", cause)
+
+
+def serve_requests(descriptor: int) -> NoReturn:
+    """The worker's side."""
+    try:
+        os.set_inheritable(descriptor, False)
+        channel = Connection(descriptor)
+        folder, sys.path[:], environment = channel.recv()
+        os.chdir(folder)
+        os.environ.clear()
+        os.environ.update(environment)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a thousand crashing cases would fill the disk
+        faulthandler.enable(all_threads=False)
+        sys.stdout = sys.stderr
+        held: list[object] = []
+        while True:
+            message = channel.recv_bytes()
+            try:
+                if held:
+                    method, arguments, keywords = pickle.loads(message)
+                    reply = True, method(held[0], *arguments, **keywords)
+                else:
+                    held.append(pickle.loads(message)())
+                    reply = True, None
+            except SetupError as error:
+                reply = False, SetupError(str(error))
+            except Exception:  # as text: unpickling a stranger's exception would import its module
+                reply = False, RuntimeError(f"in a worker:\n{traceback.format_exc()}")
+            with contextlib.suppress(ValueError, OSError):
+                sys.stderr.flush()
+            channel.send_bytes(pickle.dumps(reply, pickle.HIGHEST_PROTOCOL))
+    finally:
+        os._exit(0)

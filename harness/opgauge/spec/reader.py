@@ -1,0 +1,217 @@
+"""From a spec's YAML to an `Operation`. Every mistake is reported with its file and line."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from opgauge.dtypes import DTYPES, FLOATS
+from opgauge.errors import SetupError, unknown
+from opgauge.spec.document import Node, parse, read_bytes
+from opgauge.spec.functions import Function
+from opgauge.spec.grammar import Expression, expression, integer, number
+from opgauge.spec.model import Attribute, Dims, Input, Operation, Output, PerDType, Refusal, Tolerance
+
+FORMAT = 1
+# Keys of a case group, and the kernel's own `out`: a spec can't use them for anything else.
+RESERVED = ("why", "use", "along", "into", "each", "turns", "where", "gates", "suite", "gaps", "sample", "out")
+_CONSTANTS = ("ulp", "slack", "atol", "rtol")
+
+
+def spec_files(directories: Iterable[Path]) -> list[Path]:
+    files: list[Path] = []
+    for directory in directories:
+        if not directory.exists():
+            raise SetupError(f"{directory}: no such folder of specs")
+        entries = sorted(directory.iterdir()) if directory.is_dir() else [directory]
+        found = [
+            path
+            for path in entries
+            if path.suffix.lower() in (".yaml", ".yml")
+            and not path.name.startswith(".")
+            and not path.stem.endswith((".expected", "tolerances"))  # our other YAML files may lie beside them
+        ]
+        if not found:
+            raise SetupError(f"{directory}: no .yaml or .yml specs there")
+        files += found
+    return files
+
+
+def load_specs(directories: Iterable[Path], known: Mapping[str, Operation]) -> dict[str, Operation]:
+    """The `known` operations, and those in `directories`."""
+    operations = dict(known)
+    for path in {path.resolve(): path for path in spec_files(directories)}.values():
+        op = read_spec(read_bytes(path), str(path))
+        if (earlier := operations.get(op.name)) and not path.samefile(earlier.document.place.file):
+            place = earlier.document.place
+            raise op.document.mapping()["op"].error(f"{op.name!r} is already defined in {place.file}")
+        operations[op.name] = op
+    return operations
+
+
+def read_spec(source: bytes, file: str) -> Operation:
+    document = parse(source, file).versioned(FORMAT)
+    fields = document.fields(
+        ("format", "op", "reference", "inputs", "outputs", "cases"),
+        ("summary", "dtypes", "attributes", "defaults", "refusals", "benchmarks"),
+    )
+    names = _Names()
+    dtypes = {names.add(n, "dtype variable"): _dtypes(n) for n in _section(fields, "dtypes")}
+    attributes: dict[str, Attribute] = {}
+    for node in _section(fields, "attributes"):
+        attributes[names.add(node, "attribute")] = _attribute(node, attributes)
+    for node in _section(fields, "inputs"):
+        names.add(node, "input")
+        names.add_sizes(node.mapping().get("shape"))
+    inputs = tuple(_input(node, dtypes, names) for node in _section(fields, "inputs"))
+    for key in ("inputs", "outputs", "cases"):
+        if not fields[key].mapping():
+            raise fields[key].expected("at least one entry")
+    for variable in dtypes:
+        if not any(tensor.dtype == variable and not tensor.optional for tensor in inputs):
+            raise fields["dtypes"].error(f"no required input has the dtype {variable}")
+    op = Operation(
+        name=fields["op"].require_name(fields["op"].text("a name")),
+        summary=fields["summary"].text() if "summary" in fields else "",
+        reference=Function.read(fields["reference"]),
+        dtypes=dtypes,
+        inputs=inputs,
+        attributes=attributes,
+        outputs=(),
+        refusals=tuple(_refusal(node, names) for node in _section(fields, "refusals")),
+        document=document,
+        source=source,
+    )
+    return replace(op, outputs=tuple(_output(node, op, names) for node in _section(fields, "outputs")))
+
+
+class _Names(dict[str, str]):
+    """The names that expressions and cases can use, and what each one is."""
+
+    def add(self, node: Node, kind: str, name: str | None = None) -> str:
+        name = node.require_name(name or node.key)
+        if name in RESERVED:
+            raise node.place.error(f"{name!r} is a reserved word; give this {kind} another name")
+        if self.setdefault(name, kind) != kind:
+            raise node.place.error(f"{name!r} names both this {kind} and an earlier {self[name]}")
+        return name
+
+    def add_sizes(self, shape: Node | None) -> None:
+        for node in shape.items() if shape else ():
+            text = node.text("a size")
+            if text.startswith("..."):
+                self.add(node, "list of dimensions", text[3:] or "batch")
+            elif text.isidentifier() and self.get(text) != "attribute":
+                self.add(node, "size", text)
+
+
+def _section(fields: dict[str, Node], key: str) -> Collection[Node]:
+    return fields[key].named().values() if key in fields else ()
+
+
+def _flag(fields: dict[str, Node], key: str) -> bool:
+    return key in fields and fields[key].boolean()
+
+
+def _condition(fields: dict[str, Node], key: str, known: Collection[str]) -> Expression | None:
+    return expression(fields[key], known) if key in fields else None
+
+
+def _dtypes(node: Node) -> tuple[str, ...]:
+    if not node.items():
+        raise node.expected("at least one dtype")
+    return tuple(dict.fromkeys(item.choice("dtype", DTYPES) for item in node.items()))
+
+
+def read_value(node: Node, type: str) -> Any:
+    """An attribute's value."""
+    if type == "float":
+        return float(number(node))
+    return integer(node) if type == "int" else node.boolean() if type == "bool" else node.text()
+
+
+def _attribute(node: Node, earlier: Collection[str]) -> Attribute:
+    fields = node.fields(("type",), ("default", "values", "vary", "when"))
+    type = fields["type"].choice("type", ("int", "float", "bool", "str"))
+
+    def values(key: str) -> tuple[Any, ...]:
+        return tuple(read_value(item, type) for item in fields[key].items()) if key in fields else ()
+
+    default = read_value(fields["default"], type) if "default" in fields else None
+    enumeration = values("values") or ((False, True) if type == "bool" else ())
+    if enumeration and default not in (None, *enumeration):
+        raise fields["default"].error(unknown("value", str(default), map(str, enumeration)))
+    return Attribute(node.key, type, default, enumeration, values("vary"), _condition(fields, "when", earlier))
+
+
+def _tensor(
+    node: Node, variables: Collection[str], names: _Names
+) -> tuple[str, str, tuple[Expression | Dims, ...], bool]:
+    fields = node.mapping()
+    shape: list[Expression | Dims] = []
+    for item in fields["shape"].items():
+        if not item.text("a size").startswith("..."):
+            shape.append(expression(item, names))
+        elif any(isinstance(entry, Dims) for entry in shape):
+            raise item.error("a shape can have only one '...'")
+        elif names.get(name := item.text()[3:] or "batch") != "list of dimensions":
+            raise item.error(f"no input has {item.text()} in its shape")
+        else:
+            shape.append(Dims(name))
+    dtype = fields["dtype"].choice("dtype", [*variables, *DTYPES])
+    return node.key, dtype, tuple(shape), _flag(fields, "strided")
+
+
+def _input(node: Node, variables: Collection[str], names: _Names) -> Input:
+    fields = node.fields(("dtype", "shape"), ("optional", "nonnegative", "strided"))
+    optional, nonnegative = _flag(fields, "optional"), _condition(fields, "nonnegative", names)
+    return Input(*_tensor(node, variables, names), optional, nonnegative)
+
+
+def _output(node: Node, op: Operation, names: _Names) -> Output:
+    fields = node.fields(("dtype", "shape"), ("tolerance", "reversed", "strided"))
+    name, dtype, shape, strided = _tensor(node, op.dtypes, names)
+    if name in names:
+        raise node.place.error(f"{name!r} names both this output and an earlier {names[name]}")
+    if "tolerance" in fields:
+        tolerance = read_tolerance(fields["tolerance"], op.case_dtypes)
+    elif {*op.dtypes.get(dtype, (dtype,))} & {*FLOATS}:
+        tolerance = Tolerance({key: dict.fromkeys(op.case_dtypes, c) for key, c in [("ulp", 0.5), ("slack", 1)]})
+    else:
+        tolerance = Tolerance()
+    return Output(name, dtype, shape, strided, tolerance, _condition(fields, "reversed", names))
+
+
+def read_per_dtype(node: Node, dtypes: Sequence[str]) -> PerDType:
+    """One constant for all of `dtypes`, or a mapping from some of them to their own."""
+
+    def constant(item: Node) -> float:
+        if not 0 <= (value := number(item)) < math.inf:
+            raise item.expected("a finite number ≥ 0")
+        return float(value)
+
+    if isinstance(node.value, dict):
+        return {Node(key, n.place).choice("dtype", dtypes): constant(n) for key, n in node.value.items()}
+    return dict.fromkeys(dtypes, constant(node))
+
+
+def read_tolerance(node: Node, dtypes: Sequence[str]) -> Tolerance:
+    if not isinstance(node.value, dict):
+        return Tolerance(interval=node.choice("tolerance rule", ("exact", "interval")) == "interval")
+    fields = node.fields((), (*_CONSTANTS, "check", "signed_zeros"))
+    constants = {key: read_per_dtype(fields[key], dtypes) for key in _CONSTANTS if key in fields}
+    for key, values in constants.items():
+        if missing := [dtype for dtype in dtypes if dtype not in values]:
+            raise fields[key].error(f"no value for {', '.join(missing)}")
+    check = Function.read(fields["check"]) if "check" in fields else None
+    return Tolerance(constants, check=check, signed_zeros=_flag(fields, "signed_zeros"))
+
+
+def _refusal(node: Node, names: _Names) -> Refusal:
+    fields = node.fields((), ("invalid", "unsupported", "why", "try"))
+    if ("invalid" in fields) == ("unsupported" in fields):
+        raise node.error("give the condition under either 'invalid' or 'unsupported'")
+    when = expression(fields.get("invalid") or fields["unsupported"], names)
+    why = fields["why"].text() if "why" in fields else f"Refused when {when}."
+    return Refusal(node.key, "invalid" if "invalid" in fields else "unsupported", when, why, fields.get("try"))
