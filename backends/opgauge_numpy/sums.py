@@ -1,14 +1,12 @@
 """Error-free addition, and sums as accurate as twice the precision."""
 
-import itertools
 import math
-from collections.abc import Iterable
 
 import numpy as np
 
 from opgauge import Array, DType, Reference
 
-_CHUNK = 1 << 14
+_BLOCK = 1 << 15
 
 
 def two_sum(a: Array, b: Array, *, dtype: DType) -> tuple[Array, Array]:
@@ -30,19 +28,30 @@ def compensated_sum(x: Array, *, dtype: DType) -> Reference:
     magnitude = np.abs(rows).sum(axis=1)
     total, residual = rows.sum(axis=1), np.zeros(len(rows))
     finite = np.flatnonzero(np.isfinite(magnitude))  # the others keep their plain sum
-    step = max(_CHUNK // max(n, 1), 1)
+    step = max(_BLOCK // max(n, 1), 1)
     for start in range(0, len(finite), step):
         chosen = finite[start : start + step]
-        total[chosen] = _exact_sums(rows[chosen])
-        residual[chosen] = _exact_sums(np.column_stack([rows[chosen], -total[chosen]]))
+        terms = _condense(rows[chosen])
+        total[chosen] = list(map(math.fsum, terms.tolist()))
+        if dtype == np.float64:
+            residual[chosen] = list(map(math.fsum, np.column_stack([terms, -total[chosen]]).tolist()))
     info = np.finfo(dtype)
     u = float(info.eps) / 2
     slack = np.abs(total) + n * n * u * magnitude + n * float(info.smallest_normal) / u
     return Reference(total.reshape(batch), slack.reshape(batch), residual.reshape(batch))
 
 
-def _exact_sums(rows: Array) -> list[float]:
-    def in_chunks(row: Array) -> Iterable[float]:
-        return itertools.chain.from_iterable(row[i : i + _CHUNK].tolist() for i in range(0, len(row), _CHUNK))
-
-    return list(map(math.fsum, rows.tolist() if rows.shape[1] <= _CHUNK else map(in_chunks, rows)))
+def _condense(rows: Array) -> Array:
+    """A few terms for each row, with exactly its sum. This is Rump, Ogita and Oishi's extraction: adding and
+    subtracting a large power of two cuts every element at the same bit, and the high parts add without error.
+    """
+    headroom = rows.shape[1].bit_length() + 1
+    if rows.shape[1] < 16 or np.abs(rows).max() > 2.0 ** (1022 - headroom):
+        return rows
+    terms = [np.zeros(len(rows))]
+    while (largest := np.abs(rows).max(axis=1, keepdims=True)).any():
+        cut = np.ldexp(1.0, np.frexp(largest)[1] + headroom)
+        high = (rows + cut) - cut
+        terms.append(high.sum(axis=1))
+        rows = rows - high
+    return np.column_stack(terms)

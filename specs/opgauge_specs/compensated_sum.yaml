@@ -16,7 +16,7 @@ defaults: {batch: 5, n: 37, x: cancelling}
 cases:
   tails: {along: n}
   row_tails: {use: tails, along: batch, n: 7}
-  thresholds: {along: [n, batch], batch: 1, n: 3}
+  thresholds: {along: [n, batch], batch: 1, n: 3, x: {cancelling: {bits: 6}}}
   empty: {along: [batch, n]}
   ranks:
   hard_data: {n: [5, 67, 1100]}
@@ -25,6 +25,10 @@ cases:
     why: Kahan's correction is lost when a term outweighs the running sum.
     n: [4, 5, 64, 131]
     x: [{values: {of: [1, 1e8, 1, -1e8]}}, {values: {of: [1e17, 1, -1e17]}}]
+  ill_conditioned:
+    why: The correction must keep its own low bits when nearly everything cancels.
+    n: [7, 37, 300]
+    x: {cancelling: {bits: [22, 48]}}
   constant:
     why: On long rows the bound bites only where every rounding leans one way.
     n: [300, 4099, 20011]
@@ -32,7 +36,7 @@ cases:
   long:
     why: The bound grows with n², and would hide lanes that are merged without their error terms.
     batch: 256
-    n: [1031]
+    n: [4099]
     gates: {total: {min_snr_bits: {float32: 22, float64: 50}}}
   extreme: {use: extreme_data, suite: extreme}
 

@@ -35,7 +35,7 @@ cases:
   powers: {metric: lp, p: [0.5, 1, 2, 3], turns: T}
   sentinels: {why: "One, all, and more than there are.", k: [1, n, n + 1, 3 * n]}
   ties: {why: Equal distances must not repeat an index., n: 150, k: [7, 60], vectors: duplicates, turns: T}
-  near: {why: The nearest vector is the query itself., vectors: {near: {input: queries, noise: [0, 1e-3]}}, turns: T}
+  near: {why: The nearest vector is the query itself., vectors: {near: {input: queries, noise: [0, 1e-3]}}, p: [2, 2.5], turns: T}
   negative:
     why: With every score below 0, a zero start or a zero-padded tile wins.
     metric: inner_product
@@ -51,6 +51,13 @@ cases:
     queries: {uniform: {low: 2, high: 3}}
     vectors: [{ramp: {start: -1, stop: 1}}, {ramp: {start: 1, stop: -1}}]
   large_k: {k: [256, 257, 1024, 1025, 2049], n: [1030, 4099], m: 2, d: 3, metric: [l2, inner_product], turns: T}
+  past_thresholds:
+    why: A long run in each dimension, under both orders.
+    T: float32
+    metric: [l2, inner_product]
+    each: [{m: 66003, n: 2, d: 1, k: 1}, {m: 1, n: 66003, d: 2}, {m: 1, n: 2, d: 66003, k: 2}]
+    vectors: {normal: {mean: 1}}
+    queries: {normal: {mean: 1}}
   tiles: {why: Each metric merges many tiles., each: [{m: 9, n: 4099, d: 4}], k: 20, T: float32}
   large:
     why: Libraries switch to a matrix product when sizes are large together, and then an offset cancels.
@@ -66,8 +73,11 @@ cases:
     k: 16
     d: 4099
     metric: [inner_product, l2]
-    gates: {distances: {min_snr_bits: 18}}
+    gates: {distances: {min_snr_bits: 18.7}}
   extreme: {use: extreme_data, suite: extreme, metric: [l1, l2, linf]}
+
+unaudited:
+  nan_lost: NaN is not specified.
 
 benchmarks:
   many_queries: {queries: [1000, 128], n: 100000, k: 10, metric: l2, T: float32, sample: {m: 8}}

@@ -38,11 +38,13 @@ cases:
     dims: [[outer, n], [outer, n, inner]]
   large:
     why: Threads and blocked paths start only when every size is large.
-    dims: [[131, 1031], [4, 256, 49], [67, 9, 131]]
+    dims: [[outer, n, inner]]
+    each: [{outer: 131, n: 1031, inner: 1}, {outer: 4, n: 256, inner: 49}, {outer: 67, n: 9, inner: 131}]
   long:
     why: The bound grows with n, and would hide a narrow accumulator.
-    dims: [[32, 4099], [2, 4099, 16]]
-    gates: {y: {min_snr_bits: {float32: 18.5, float16: 12, bfloat16: 9}}}
+    n: 4099
+    each: [{outer: 64}, {outer: 2, inner: 32, dims: [[outer, n, inner]]}]
+    gates: {y: {min_snr_bits: {float32: 20.5, float16: 12, bfloat16: 9}}}
   extreme: {use: extreme_data, suite: extreme, epsilon: [0, 1e-10]}
 
 benchmarks:

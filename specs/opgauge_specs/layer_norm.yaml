@@ -42,9 +42,9 @@ cases:
     n: [4099]
     x: {normal: {mean: 1}}
     gates:
-      y: {min_snr_bits: {float32: 17, float16: 12, bfloat16: 9}}
-      mean: {min_snr_bits: 18}
-      variance: {min_snr_bits: 17.5}
+      y: {min_snr_bits: {float32: 19, float16: 12, bfloat16: 9}}
+      mean: {min_snr_bits: 19.5}
+      variance: {min_snr_bits: 19.5}
   extreme: {use: extreme_data, suite: extreme}
 
 benchmarks:

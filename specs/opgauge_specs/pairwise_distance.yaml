@@ -38,6 +38,7 @@ cases:
   near:
     why: A row against itself, and nearly equal vectors, where an expanded formula cancels.
     vectors: {near: {input: queries, noise: [0, 1e-3]}}
+    p: [1, 2, 2.5]
   past_thresholds:
     why: Each metric meets a long run in each dimension.
     T: float32
@@ -58,7 +59,7 @@ cases:
     n: 16
     d: 4099
     each: [{T: float32}, {T: [float16, bfloat16], metric: [inner_product, l2]}]
-    gates: {distances: {min_snr_bits: 18}}
+    gates: {distances: {min_snr_bits: 18.7}}
   extreme: {use: extreme_data, suite: extreme, p: 2}
 
 benchmarks:

@@ -1,6 +1,7 @@
 """One named case, and its inputs for a seed."""
 
 import hashlib
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,7 @@ MODIFIERS: dict[str, type | tuple[str, ...]] = {
     "nan": _POSITIONS,
     "infinity": _POSITIONS,
     "subnormal": _POSITIONS,
+    "peak": _POSITIONS,
 }
 
 
@@ -57,11 +59,13 @@ class Draw:
             array[rng.random(array.shape) < share] = 0
         if self.parameters.get("zero_rows"):
             np.atleast_2d(array)[..., ::2, :] = 0
-        for name in ("nan", "infinity", "subnormal"):
+        for name in ("peak", "nan", "infinity", "subnormal"):
             if position := self.parameters.get(name):
                 at = {"first": 0, "inside": array.size * 4 // 7, "last": -1}[position]
-                small = float_format(array.dtype).smallest_normal / 8
-                array.reshape(-1)[at] = {"nan": np.nan, "infinity": np.inf, "subnormal": small}[name]
+                format = float_format(array.dtype)
+                peak = min(4 * math.sqrt(array.size), format.largest)
+                special = {"peak": peak, "nan": np.nan, "infinity": np.inf, "subnormal": format.smallest_normal / 8}
+                array.reshape(-1)[at] = special[name]
 
 
 @dataclass(frozen=True, eq=False)

@@ -37,7 +37,7 @@ class Choice:
 def label(value: Any) -> str:
     """A value as it stands in a case's id, in characters that pytest's -k and a shell both leave alone."""
     if isinstance(value, tuple):
-        return "x".join(map(label, value)) or "none"
+        return ("x" if all(isinstance(item, int) for item in value) else "-").join(map(label, value)) or "none"
     text = f"{value:.9g}" if isinstance(value, float) else str(getattr(value, "name", value))
     text = text.lower() if isinstance(value, bool) else text.replace(" ", "").replace("*", "x")
     return "".join(c if c.isalnum() or c in "_.+-" else "_" for c in text)
@@ -78,7 +78,9 @@ def tails(op: Operation, along: Sequence[str], into: Sequence[str]) -> Iterator[
 @_family
 def thresholds(op: Operation, along: Sequence[str], into: Sequence[str]) -> Iterator[Choice]:
     """Lengths on both sides of tile and algorithm switches, up past 2^16, for one size in `along` at a time."""
-    return (Choice.named({size: length}) for size in along for length in _THRESHOLDS)
+    # One element among so many could go missing within the bound, so the last one is large.
+    peak = Choice({f"{name}.peak": "last" for name in into[-1:]})
+    return (Choice.named({size: length}) | peak for size in along for length in _THRESHOLDS)
 
 
 @_family

@@ -7,7 +7,7 @@ import traceback
 
 import typer
 
-from opgauge.cli import compare, listing, replay, run
+from opgauge.cli import audit, compare, listing, replay, run
 from opgauge.errors import SetupError
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ app.command("run")(run.run)
 app.command("list")(listing.list_)
 app.command("compare")(compare.compare)
 app.command("replay")(replay.replay)
+app.command("audit")(audit.audit)
 
 
 def main() -> None:

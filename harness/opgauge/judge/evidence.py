@@ -12,68 +12,52 @@ from opgauge.judge.guards import POISONS
 VECTOR_WIDTHS = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 _MAP_SIZE = (16, 64)
 
-# Traits come as "topic: words", the strongest first. A group shows one for each topic.
+VACUOUS = "~"  # marks a trait that holds only because its region is the whole output
 
 
 def traits(name: str, axes: Sequence[str], bound: Bound, got: Array, wrong: Array) -> list[str]:
-    """`wrong` holds flat indices, and `axes` names the output's dimensions."""
+    """Each is "topic: words", the strongest first. `wrong` holds flat indices, and `axes` names the dimensions."""
     return [*_values(bound, got[wrong], wrong), *_positions(name, axes, bound.shape, wrong)]
 
 
 def _values(bound: Bound, got: Array, wrong: Array) -> Iterator[str]:
     value, expected = got.astype(np.float64), bound.centre[wrong]
-    if (
-        np.isin(got.view(np.uint8), POISONS).all()
-        and (got.itemsize > 1 or got.size > 1)
-        and len(np.unique(got.view(np.uint8))) == 1
-    ):
-        yield "value: the wrong elements were never written, or came from outside an array"
-    if np.isnan(expected).all():
-        yield "value: NaN is lost"
-    if np.isnan(value).all():
-        yield "value: NaN where a number belongs"
-    if np.isinf(value).all():
-        yield "value: infinite where a finite number belongs"
-    if not np.isfinite(value).any():
-        yield "value: NaN or infinite where a finite number belongs"
-    if not value.any():
-        yield "value: the wrong elements are 0"
-    if (value == -expected).all():
-        yield "value: the sign is flipped"
-    step = ulp(np.abs(expected), bound.dtype) if is_float(bound.dtype) else 1
-    size = "biased rounding, always" if (np.abs(value - expected) <= step).all() else "the errors all lean"
-    for direction, holds in (
-        ("down", value < expected),
-        ("up", value > expected),
-        ("toward zero", np.abs(value) < np.abs(expected)),
-        ("away from zero", np.abs(value) > np.abs(expected)),
-    ):
-        if holds.all():
-            yield f"value: {size} {direction}"
-    if (np.abs(value - expected) <= step).all():
-        yield "value: off by one in the last place"
+    is_close = np.abs(value - expected) <= (ulp(np.abs(expected), bound.dtype) if is_float(bound.dtype) else 1)
+    leanings = {
+        "toward zero": np.abs(value) < np.abs(expected),
+        "away from zero": np.abs(value) > np.abs(expected),
+        "down": value < expected,
+        "up": value > expected,
+    }
+    tests = {
+        "the wrong elements were never written": got.view(np.uint8) == POISONS[0],
+        "NaN is lost": np.isnan(expected),
+        "NaN where a number belongs": np.isnan(value),
+        "infinite where a finite number belongs": np.isinf(value),
+        "NaN or infinite where a finite number belongs": ~np.isfinite(value),
+        "the wrong elements are 0": value == 0,
+        "the sign is flipped": value == -expected,
+        **{f"rounding is biased {direction}": leans & is_close for direction, leans in leanings.items()},
+        **{f"the errors all lean {direction}": leans for direction, leans in leanings.items()},
+        "off by one in the last place": is_close,
+    }
+    return (f"value: {words}" for words, holds in tests.items() if holds.all())
 
 
 def _positions(name: str, axes: Sequence[str], shape: tuple[int, ...], wrong: Array) -> Iterator[str]:
     if not shape:
         return
-    columns = shape[-1]
-    views = [("column", axes[-1], columns, wrong % columns)] if len(shape) > 1 else []
-    if len(shape) > 1:
-        views.append(("row", axes[0] if len(shape) == 2 else "rows", math.prod(shape[:-1]), wrong // columns))
-    else:
-        views.append(("element", axes[0], columns, wrong))
-    for noun, size, length, at in views:
+    columns, rows = shape[-1], math.prod(shape[:-1])
+    for noun, size, length, at in (("column", axes[-1], columns, wrong % columns), ("row", axes[0], rows, wrong // columns)):
         first, last = int(at.min()), int(at.max())
-        if first == length - 1:
-            yield f"{noun}: errors lie in the last {noun} of {name}"
+        starts = {f"in the last {noun}": length - 1}
+        starts |= {f"in the last {size} % {width} {noun}s": length - length % width for width in VECTOR_WIDTHS}
+        starts |= {f"at or past {noun} {1 << power}": 1 << power for power in range(20, 2, -1)}
         if last == 0:
-            yield f"{noun}: errors lie in the first {noun} of {name}"
-        for width in VECTOR_WIDTHS:
-            if first >= length - length % width:
-                yield f"{noun}: errors lie in the last {size} % {width} {noun}s of {name}"
-        for power in range(first.bit_length() - 1, -1, -1):
-            yield f"{noun}: errors start at {noun} {1 << power} of {name} or later"
+            yield f"{VACUOUS * (length == 1)}{noun}: errors lie in the first {noun} of {name}"
+        for words, start in starts.items():
+            if first >= start:
+                yield f"{VACUOUS * (start == 0)}{noun}: errors lie {words} of {name}"
 
 
 def error_map(shares: Array, shape: tuple[int, ...]) -> list[str]:

@@ -72,13 +72,13 @@ class Guarded:
         return None
 
 
-def fenced(values: Array, gap: int) -> Array:
+def fenced(values: Array, gap: int, protect: bool) -> Array:
     """A copy that ends where a protected page begins, so that reading past its end is a crash."""
     layout = Layout(values.shape, values.dtype)
     strides, span = _geometry(layout, gap)
     readable = -(-(span + _GUARD) // mmap.PAGESIZE) * mmap.PAGESIZE
     pages = mmap.mmap(-1, readable + mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
-    if _mprotect(ctypes.addressof(ctypes.c_char.from_buffer(pages)) + readable, mmap.PAGESIZE, 0):
+    if protect and _mprotect(ctypes.addressof(ctypes.c_char.from_buffer(pages)) + readable, mmap.PAGESIZE, 0):
         raise OSError("can't protect the page after an input")
     memory = np.frombuffer(pages, np.uint8, readable)
     memory.fill(POISONS[1])

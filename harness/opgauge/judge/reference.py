@@ -39,6 +39,12 @@ def evaluate_reference(op: Operation, inputs: Inputs, attributes: Attributes) ->
     return call(call.inputs)
 
 
+def evaluate_in_float32(op: Operation, inputs: Inputs, attributes: Attributes) -> list[Reference]:
+    """The reference's own formula in a kernel's precision."""
+    call = _Call(op, inputs, attributes)
+    return call([a.astype(np.float32) if a is not None and is_float(a.dtype) and a.itemsize < 8 else a for a in inputs])
+
+
 def evaluate_with_slack(op: Operation, inputs: Inputs, attributes: Attributes) -> list[Reference]:
     """The same, with a measured slack wherever the tolerance needs one that the reference didn't give."""
     call = _Call(op, inputs, attributes)

@@ -138,9 +138,9 @@ class Expectation:
         finite = np.abs(bound.value[np.isfinite(bound.value)])
         scale = np.maximum(np.abs(bound.value[wrong]), np.median(finite) if finite.size else 0)
         slight = (sizes <= (scale / 64 if is_float(bound.dtype) else 1)).all() and np.isfinite(sizes).all()
-        axes = ["rows" if isinstance(entry, Dims) else entry.text for entry in output.shape]
-        named = axes and axes[-1].isidentifier() and not output.reversed and not isinstance(output.shape[-1], Dims)
-        axes = axes if named else ["rows", "width"][-len(bound.shape) :]
+        names = ["rows" if isinstance(entry, Dims) else entry.text for entry in output.shape] or [""]
+        width = names[-1] if names[-1].isidentifier() and names[-1] != "rows" and not output.reversed else "columns"
+        axes = [names[0] if len(names) == 2 and names[0].isidentifier() and not output.reversed else "rows", width]
         traits = evidence.traits(output.name, axes, bound, got, wrong)
         return Fault("inexact" if slight else "wrong", reason, traits, len(wrong))
 

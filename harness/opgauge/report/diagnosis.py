@@ -1,5 +1,6 @@
 """Says what a group of failures have in common, from the evidence alone."""
 
+import collections
 import itertools
 import math
 import re
@@ -7,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from opgauge.cases.families import label
-from opgauge.judge.evidence import VECTOR_WIDTHS
+from opgauge.judge.evidence import VACUOUS, VECTOR_WIDTHS
 from opgauge.run.results import Result
 
 Parameters = Mapping[str, Any]
@@ -15,6 +16,7 @@ _Condition = tuple[str, Callable[[Parameters], bool]]
 
 _MAX_CONDITIONS = 3
 _CHANCE = 0.02  # a condition that so few failures could all meet by accident isn't worth saying
+_NEARLY_ALL = 0.9
 _MIN_ELEMENTS = 6  # nor is a pattern in fewer wrong elements
 
 
@@ -36,17 +38,21 @@ def conditions(failed: Sequence[Parameters], passed: Sequence[Parameters]) -> li
 
 
 def shared_traits(failures: Sequence[Result]) -> list[str]:
-    """For each topic, the strongest trait that all the failures show."""
+    """For each topic, the strongest trait that all the failures show; or else one that nearly all do."""
     telling = [result for result in failures if result.traits]
-    if not telling:
-        return []
-    common = set.intersection(*(set(result.traits) for result in telling))
+    holding = collections.Counter(trait.removeprefix(VACUOUS) for result in telling for trait in result.traits)
+    showing, elements = collections.Counter[str](), collections.Counter[str]()
+    for result in telling:
+        showing.update(result.traits)
+        elements.update(dict.fromkeys(result.traits, result.wrong))
     by_topic: dict[str, str] = {}
-    for trait in telling[0].traits:
+    # A result lists its traits strongest first, and the longest list has the most of them in that order.
+    ordered = dict.fromkeys(t for result in sorted(telling, key=lambda r: -len(r.traits)) for t in result.traits)
+    for trait in (trait.removeprefix(VACUOUS) for trait in ordered):
         topic, _, words = trait.partition(": ")
-        enough = topic == "calls" or "NaN" in words or sum(result.wrong for result in telling) >= _MIN_ELEMENTS
-        if trait in common and enough:
-            by_topic.setdefault(topic, words)
+        is_clear = topic == "calls" or "NaN" in words or elements[trait] >= _MIN_ELEMENTS
+        if holding[trait] >= _NEARLY_ALL * len(telling) and 3 * showing[trait] >= len(telling) and is_clear:
+            by_topic.setdefault(topic, words + " (in nearly all)" * (holding[trait] < len(telling)))
     return list(by_topic.values())
 
 
@@ -56,7 +62,7 @@ def _facts(parameters: Parameters) -> Parameters:
         if isinstance(value, tuple):
             facts |= {name: math.prod(value), f"rank({name})": len(value)}
         elif isinstance(value, str):  # normal(mean=100) and normal(mean=1000) are one kind of data
-            facts[name] = re.sub(r"=[-+\d.e]+", "=…", value)
+            facts[name] = re.sub(r"=[-+\w.]+", "=…", value)
         else:
             facts[name] = value
     return facts
@@ -71,13 +77,18 @@ def _candidates(failed: Sequence[Parameters], passed: Sequence[Parameters]) -> I
         others = {case[name] for case in passed if name in case} - seen
         if name in sizes:
             yield from _size_conditions(name, seen, others)
-        if len(seen) == 1 or (len(seen) <= 4 and name not in sizes and len(seen) <= len(others) + 1):
+        if len(seen) == 1 or (len(seen) <= 4 and name not in sizes and len(seen) <= len(others) + 1 and not _has_usual(name, seen, passed)):
             yield _on(name, f"{name} is {_listed(seen)}", seen.__contains__)
         elif 0 < len(others) <= 2 and name not in sizes:
             yield _on(name, f"{name} is not {_listed(others)}", seen.__contains__)
     for a, b in itertools.permutations(sizes, 2):
         if all(case[a] > case[b] for case in failed):
             yield f"{a} > {b}", lambda case, a=a, b=b: case.get(a, 0) > case.get(b, 0)  # type: ignore[misc]
+
+
+def _has_usual(name: str, values: set[Any], passed: Sequence[Parameters]) -> bool:
+    """A list that includes the value of most passing cases explains little."""
+    return len(values) > 2 and 2 * sum(case.get(name) in values for case in passed) > len(passed)
 
 
 def _size_conditions(name: str, seen: set[int], others: set[int]) -> Iterator[_Condition]:

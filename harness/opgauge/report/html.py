@@ -9,7 +9,7 @@ from markupsafe import Markup
 
 from opgauge.judge.evidence import LEVELS
 from opgauge.judge.verdict import Score
-from opgauge.report.summary import Section, Summary, figure, printable
+from opgauge.report.summary import Section, Summary, figure, printable, share_text
 
 _LEVEL_NAMES = ["0", *(f"≤{edge:g}" if edge >= 1 else f"≤1/{1 / edge:g}" for edge in LEVELS[1:]), "more"]
 
@@ -22,7 +22,7 @@ def render_html(summary: Summary) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {"figure": figure, "statistics": _statistics, "cells": _cells, "histograms": _histograms}
+    environment.globals |= {"figure": figure, "share_text": share_text, "statistics": _statistics, "cells": _cells, "histograms": _histograms}
     page = environment.get_template("report.html").render(
         summary=summary,
         environment=summary.environment(),

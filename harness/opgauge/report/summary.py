@@ -143,12 +143,12 @@ class Summary:
         sizes = collections.Counter(self.cases[result.case].group for result in results)
         hits = collections.Counter(case.group for case in failed)
         telling = max(failed, key=lambda case: (hits[case.group] / sizes[case.group], -case.elements))
-        is_telling = 2 * hits[telling.group] >= sizes[telling.group] and 2 * len(hits) < len(sizes)
+        is_telling = hits[telling.group] / sizes[telling.group] >= max(1 / 3, 2 * len(failed) / len(results))
         return Finding(
             kind,
             failures,
             "; ".join(filter(None, [pattern, *diagnosis.shared_traits(failures)])),
-            max(failures, key=lambda result: (worst_share(result), -self.cases[result.case].elements)),
+            max(failures, key=lambda result: (_finite_share(result), -self.cases[result.case].elements)),
             min(failed, key=lambda case: (not case.elements, case.elements)),
             f"{telling.group}: {' '.join(telling.why.split())}"
             if is_telling and telling.why and not telling.refused
@@ -158,6 +158,11 @@ class Summary:
 
 def worst_share(result: Result) -> float:
     return max((score.share for score in result.outputs.values()), default=0.0)
+
+
+def _finite_share(result: Result) -> float:
+    """An example with a measured error tells more than a NaN does."""
+    return share if (share := worst_share(result)) < math.inf else 0.0
 
 
 def describe_machine() -> dict[str, Any]:
@@ -174,6 +179,10 @@ def describe_machine() -> dict[str, Any]:
 
 def figure(value: float | None, format: str = ".3g", infinite: str = "inf") -> str:
     return "-" if value is None else infinite if value == math.inf else f"{value:{format}}"
+
+
+def share_text(share: float | None) -> str:
+    return figure(share, ".3f" if (share or 0) < 10 else ".3g")
 
 
 def _count(results: Sequence[Result]) -> dict[str, int]:

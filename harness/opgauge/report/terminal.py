@@ -7,7 +7,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from opgauge.report.summary import STATUSES, Finding, Section, Summary, figure, printable
+from opgauge.report.summary import STATUSES, Finding, Section, Summary, figure, printable, share_text
 from opgauge.run.results import Result
 
 _STYLES = {"pass": "green", "fail": "bold red", "xfail": "yellow", "skip": "yellow"}
@@ -64,7 +64,7 @@ def show(summary: Summary) -> None:
             section.op,
             section.backend,
             *((str(section.counts[s]), _STYLES[s] if section.counts[s] else "dim") for s in used),
-            figure(section.share),
+            share_text(section.share),
             figure(section.snr_bits, ".1f", "exact"),
             figure(section.weighted_l1, ".2g"),
         ]

@@ -14,6 +14,7 @@ from opgauge.dtypes import Array
 from opgauge.errors import SetupError
 from opgauge.judge.guards import POISONS, Guarded, fenced
 from opgauge.judge.verdict import Fault
+from opgauge.kernel_file import KernelFile
 from opgauge.plugins import Source
 from opgauge.spec.functions import describe_exception
 from opgauge.spec.model import Attributes, Inputs, Layout, Operation, layouts_of
@@ -27,6 +28,7 @@ class Description:
     device: str = ""
     ops: tuple[str, ...] = ()
     expected_failures: Path | None = None
+    variants: tuple[str, ...] = ()  # of a kernel file
 
 
 @dataclass(frozen=True)
@@ -61,8 +63,9 @@ class Executor:
             if reason := self.backend.unavailable():
                 return Description(str(reason))
             names = tuple(op.name for op in ops if self.backend.supports(op))
+            variants = tuple(self.backend.variants()) if isinstance(self.backend, KernelFile) else ()
             known = self.backend.expected_failures
-            return Description(None, str(self.backend.device()), names, Path(known) if known else None)
+            return Description(None, str(self.backend.device()), names, Path(known) if known else None, variants)
         except (Exception, SystemExit) as error:
             return Description(describe_exception(error))
 
@@ -113,11 +116,8 @@ class _Exercise:
         returned = self._call(kernel, self._fill(trial.inputs, POISONS[0]), outputs, POISONS[0])
         first = [np.array(array, order="C") for array in returned]
 
-        if fence:
-            gaps = [trial.gaps.get(tensor.name, 0) for tensor in self.op.inputs]
-            inputs = [a if a is None else fenced(a, gap) for a, gap in zip(trial.inputs, gaps, strict=True)]
-        else:
-            inputs = self._fill(trial.inputs, POISONS[1])
+        gaps = [trial.gaps.get(tensor.name, 0) for tensor in self.op.inputs]
+        inputs = [a if a is None else fenced(a, gap, fence) for a, gap in zip(trial.inputs, gaps, strict=True)]
         again = self._call(kernel, inputs, outputs, POISONS[1])
         for tensor, given, kept in zip(self.op.inputs, inputs, trial.inputs, strict=True):
             if given is not None and kept is not None and given.tobytes() != kept.tobytes():

@@ -6,7 +6,7 @@ import math
 import operator
 import re
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -119,11 +119,12 @@ class Expression:
                 return lambda scope: binary(+a(scope), +b(scope))
             case ast.BoolOp(op=logic, values=values):
                 parts = [self._compile(item) for item in values]
-                combine: Callable[[Iterable[Any]], bool] = all if isinstance(logic, ast.And) else any
-                return lambda scope: combine(part(scope) for part in parts)
+                if isinstance(logic, ast.And):
+                    return lambda scope: all(part(scope) for part in parts)
+                return lambda scope: any(part(scope) for part in parts)
             case ast.Compare(left=left, ops=ops, comparators=rest) if {*map(type, ops)} <= {*_COMPARISONS}:
                 parts = [self._compile(item) for item in (left, *rest)]
-                links = [(_COMPARISONS[type(op)], *parts[i : i + 2]) for i, op in enumerate(ops)]
+                links = [(_COMPARISONS[type(op)], parts[i], parts[i + 1]) for i, op in enumerate(ops)]
                 return lambda scope: all(test(a(scope), b(scope)) for test, a, b in links)
             case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]):
                 if name not in _FUNCTIONS:

@@ -54,7 +54,7 @@ def read_spec(source: bytes, file: str) -> Operation:
     document = parse(source, file).versioned(FORMAT)
     fields = document.fields(
         ("format", "op", "reference", "inputs", "outputs", "cases"),
-        ("summary", "dtypes", "attributes", "defaults", "refusals", "benchmarks"),
+        ("summary", "dtypes", "attributes", "defaults", "refusals", "benchmarks", "unaudited"),
     )
     names = _Names()
     dtypes = {names.add(n, "dtype variable"): _dtypes(n) for n in _section(fields, "dtypes")}

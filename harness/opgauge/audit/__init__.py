@@ -1,0 +1,1 @@
+"""Tests the specs themselves, with kernels that they must fail and kernels that they must pass."""

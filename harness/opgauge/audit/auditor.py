@@ -1,0 +1,122 @@
+"""Runs one spec against its mutants and a user's own wrong and right kernels."""
+
+import collections
+import itertools
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from opgauge.audit.mutants import Call, Mutant, mutants_of
+from opgauge.backend import Backend, Kernel
+from opgauge.cases.case import Case
+from opgauge.cases.selection import choose_cases
+from opgauge.dtypes import Array, DType
+from opgauge.errors import SetupError
+from opgauge.plugins import NamedSource, Source, find_backend
+from opgauge.run.catalog import Catalog, describe
+from opgauge.run.results import Result
+from opgauge.run.scheduler import Unit, execute
+from opgauge.spec.model import Attributes, Inputs, Operation
+
+
+@dataclass
+class Subject:
+    """A kernel whose verdict is known, and how the spec did on it."""
+
+    source: Source
+    op: str
+    is_right: bool
+    advice: str = ""
+    failure: Result | None = None  # its first
+    passes: int = 0
+
+    @property
+    def misjudged(self) -> bool:
+        return bool(self.failure or not self.passes) if self.is_right else not self.failure
+
+
+@dataclass(frozen=True)
+class _MutantSource:
+    label: str
+
+    @property
+    def argument(self) -> str:
+        return self.label
+
+    def load(self) -> Backend:
+        return _MutantBackend(self.label)
+
+
+@dataclass
+class _MutantBackend(Backend):
+    name: str
+    memory: dict[Any, Any] = field(default_factory=dict)
+    mutant: Mutant | None = None
+
+    def prepare(self, op: Operation, dtypes: Mapping[str, DType], attributes: Attributes) -> Kernel:
+        self.mutant = mutant = self.mutant or next(m for m in mutants_of(op) if m.name == self.name)
+        return _MutantKernel(lambda inputs, out: mutant.behave(Call(op, inputs, attributes, out, self.memory)))
+
+
+@dataclass
+class _MutantKernel(Kernel):
+    behave: Callable[[Inputs, Sequence[Array]], Sequence[Array]]
+
+    def call(self, arguments: tuple[Inputs, Sequence[Array]]) -> tuple[Array, ...]:
+        return tuple(self.behave(*arguments))
+
+
+def waived(op: Operation) -> dict[str, str]:
+    """The mutants that the spec says don't apply to it, with its reasons."""
+    section = op.document.mapping().get("unaudited")
+    entries = section.fields((), [mutant.name for mutant in mutants_of(op)]) if section else {}
+    return {name: node.text("a reason") for name, node in entries.items()}
+
+
+def generic_subjects(op: Operation) -> list[Subject]:
+    left_out = waived(op)
+    mutants = [mutant for mutant in mutants_of(op) if mutant.name not in left_out]
+    return [Subject(_MutantSource(mutant.name), op.name, mutant.is_right, mutant.advice) for mutant in mutants]
+
+
+def own_subjects(catalog: Catalog, names: Sequence[str], ops: Sequence[Operation], is_right: bool) -> list[Subject]:
+    """One for each operation of each backend, and of each variant in a kernel file."""
+    subjects = []
+    for name in names:
+        whole: NamedSource = find_backend(name, catalog.plugins)
+        found = describe({whole: True}, ops)
+        variants = [replace(whole, options=(("variant", variant),)) for variant in found[whole].variants]
+        found |= describe(dict.fromkeys(variants, True), ops)
+        subjects += [Subject(source, op, is_right) for source, description in found.items() for op in description.ops]
+    if names and not subjects:
+        raise SetupError(f"{', '.join(names)} has no kernel for the operations being audited")
+    return subjects
+
+
+def audit(
+    op: Operation, subjects: Sequence[Subject], suite: str, seed: int, timeout: float, jobs: int
+) -> Iterator[Subject]:
+    """Gives each subject once its verdict is in. A kernel stops at its first failure."""
+    waiting = {subject.source.label: subject for subject in subjects}
+
+    def units() -> Iterator[Unit]:
+        for case in _varied_first(choose_cases([op], suite)):
+            if sources := [subject.source for subject in list(waiting.values())]:
+                yield Unit(case, sources)
+
+    for result in execute([op], units(), seed, timeout, jobs):
+        if subject := waiting.get(result.backend):
+            subject.passes += result.status == "pass"
+            if result.status == "fail":
+                subject.failure = result
+                yield waiting.pop(result.backend)
+    yield from waiting.values()
+
+
+def _varied_first(cases: Sequence[Case]) -> list[Case]:
+    """One case of each group in turn, so that most faults show early."""
+    groups = collections.defaultdict(list)
+    for case in random.Random(0).sample(cases, len(cases)):
+        groups[case.group].append(case)
+    return [case for turn in itertools.zip_longest(*groups.values()) for case in turn if case]

@@ -1,0 +1,66 @@
+"""`opgauge audit`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from opgauge.cli import options
+from opgauge.errors import SetupError
+from opgauge.files import check_writable, write_atomically
+from opgauge.machine import cpu_count
+from opgauge.run import DEFAULT_TIMEOUT, forkserver
+
+if TYPE_CHECKING:
+    from opgauge.audit.auditor import Subject
+
+
+def audit(
+    op: options.Ops = None,
+    specs: options.Specs = None,
+    wrong: Annotated[
+        list[str] | None, options.output("--wrong", "Your own kernels that must fail. Repeatable.")
+    ] = None,
+    right: Annotated[
+        list[str] | None, options.output("--right", "Your own kernels that must pass. Repeatable.")
+    ] = None,
+    mutants: Annotated[bool, typer.Option(help="Also derive kernels from the reference.")] = True,
+    suite: options.Suite = "default",
+    seed: options.Seed = 0,
+    timeout: options.Timeout = DEFAULT_TIMEOUT,
+    jobs: options.Jobs = None,
+    json: options.Json = None,
+) -> None:
+    """Check that specs fail wrong kernels and pass right ones.
+
+    With --specs and no --op, only your own specs are audited.
+    """
+    if json:
+        check_writable(json)
+    forkserver.start()
+
+    from opgauge.audit import auditor
+    from opgauge.cases.selection import choose_operations
+    from opgauge.report.audit import render_audit_json, show_audit
+    from opgauge.report.terminal import progress
+    from opgauge.run.catalog import Catalog
+
+    catalog = Catalog.load(specs or ())
+    own = [name for name in catalog.operations if name not in Catalog.load().operations]
+    ops = choose_operations(catalog.operations, op or own)
+    subjects: list[Subject] = [subject for each in ops if mutants for subject in auditor.generic_subjects(each)]
+    subjects += auditor.own_subjects(catalog, wrong or (), ops, is_right=False)
+    subjects += auditor.own_subjects(catalog, right or (), ops, is_right=True)
+    if not subjects:
+        raise SetupError("nothing to audit: --no-mutants needs --wrong or --right")
+    if len({(subject.op, subject.source.label) for subject in subjects}) < len(subjects):
+        raise SetupError("two of the kernels have the same name")
+    with progress(len(subjects)) as advance:
+        for each in ops:
+            if chosen := [subject for subject in subjects if subject.op == each.name]:
+                for subject in auditor.audit(each, chosen, suite, seed, timeout, jobs or min(cpu_count(), 8)):
+                    advance(each.name, subject.misjudged)
+    waived = {each.name: auditor.waived(each) for each in ops if mutants}
+    if json:
+        write_atomically(json, render_audit_json(subjects, waived, seed))
+    show_audit(subjects, waived)
+    raise typer.Exit(int(any(subject.misjudged for subject in subjects)))
