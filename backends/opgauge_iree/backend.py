@@ -1,17 +1,23 @@
 """The IREE backends, as the harness sees them."""
 
+import copy
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import opgauge
-from opgauge import Array, Attributes, DType, Inputs, Kernel, Operation
+from opgauge import Array, Attributes, DType, Inputs, Kernel, Operation, SetupError
 from opgauge_iree import cache
+from opgauge_iree.bundle import Bundle, write_bundle
 from opgauge_iree.cpu import isa
 from opgauge_iree.cpu.target import CpuTarget
+from opgauge_iree.gpu.discovery import find_device
+from opgauge_iree.gpu.target import CUDA_ARCHITECTURES, GpuTarget
 from opgauge_iree.kernels import PLANNERS
 from opgauge_iree.plan import Plan
-from opgauge_iree.target import Device, Target
+from opgauge_iree.target import Binaries, Device, Target
 
 
 def plan_call(target: Target, op: Operation, inputs: Inputs, out: Sequence[Array], attributes: Attributes) -> Plan:
@@ -26,19 +32,18 @@ def plan_call(target: Target, op: Operation, inputs: Inputs, out: Sequence[Array
 
 
 class IreeKernel(Kernel):
-    """Plans each new layout of arrays, and hands the rest to the device's kernel for that plan."""
+    """Plans the call once it sees the arrays, and hands the rest to the device's kernel for that plan."""
 
-    def __init__(self, backend: "IreeBackend", op: Operation, attributes: Attributes) -> None:
-        self.backend, self.op, self.attributes = backend, op, attributes
-        self._loaded: dict[Any, Kernel] = {}
+    def __init__(self, device: Device, op: Operation, attributes: Attributes) -> None:
+        self.device, self.op, self.attributes = device, op, attributes
+        self._latest: tuple[Any, Kernel] | None = None
 
     def _load(self, inputs: Inputs, out: Sequence[Array]) -> Kernel:
-        key = tuple(None if a is None else (a.shape, a.strides, a.dtype) for a in (*inputs, *out))
-        if key not in self._loaded:
-            self._loaded = {
-                key: self.backend.opened.load(plan_call(self.backend.target, self.op, inputs, out, self.attributes))
-            }
-        return self._loaded[key]
+        key = [None if a is None else (a.shape, a.strides, a.dtype) for a in (*inputs, *out)]
+        if not (latest := self._latest) or latest[0] != key:
+            plan = plan_call(self.device.target, self.op, inputs, out, self.attributes)
+            self._latest = latest = key, self.device.load(plan)
+        return latest[1]
 
     def upload(self, inputs: Inputs, out: Sequence[Array]) -> Any:
         kernel = self._load(inputs, out)
@@ -56,19 +61,50 @@ class IreeKernel(Kernel):
         return self._load(inputs, out).run
 
 
-class IreeBackend(opgauge.Backend):
-    name = "iree-cpu"
-    default = True
+class IreeBackend(opgauge.Backend, ABC):
+    expected_failures = Path(__file__).with_name("known.expected.yaml")
+    option_names: tuple[str, ...]
+    target_names: tuple[str, ...]
+    options: Mapping[str, str] = {}
+
+    @abstractmethod
+    def target(self, name: str | None) -> Target:
+        """The named target, or the usual one, to compile for."""
+
+    @abstractmethod
+    def open(self, name: str | None) -> Device:
+        """A device for the named target, or for the best that runs here. SetupError if there is none."""
+
+    def configure(self, options: Mapping[str, str]) -> "IreeBackend":
+        for key in options.keys() - {*self.option_names}:
+            raise SetupError(f"{self.name} has no option {key!r}; it has: {', '.join(self.option_names)}")
+        if options.get("target", self.target_names[0]) not in self.target_names:
+            raise SetupError(f"{self.name} has no target {options['target']!r}; it has: {', '.join(self.target_names)}")
+        configured = copy.copy(self)
+        configured.options = options
+        return configured
 
     @functools.cached_property
-    def target(self) -> CpuTarget:
-        return CpuTarget(isa.host(), opgauge.cpu_count())
+    def _bundle(self) -> Bundle | None:
+        return Bundle(Path(self.options["bundle"]), self.name) if "bundle" in self.options else None
+
+    def binaries(self, target: Target) -> Binaries:
+        return self._bundle.binary if self._bundle else functools.partial(cache.compiled, target)
 
     @functools.cached_property
     def opened(self) -> Device:
-        from opgauge_iree.cpu.device import CpuDevice
+        name = self.options.get("target")
+        if not self._bundle and not cache.has_compiler():
+            raise SetupError(f"install iree-base-compiler, or name a bundle: {self.name}:bundle=FILE")
+        if self._bundle and name not in (None, self._bundle.target):
+            raise SetupError(f"{self._bundle.path} is for {self._bundle.target}, not {name}")
+        return self.open(self._bundle.target if self._bundle else name)
 
-        return CpuDevice(self.target, functools.partial(cache.compiled, self.target))
+    def unavailable(self) -> str | None:
+        try:
+            return None if self.opened else ""
+        except SetupError as error:
+            return str(error)
 
     def device(self) -> str:
         return self.opened.description
@@ -77,9 +113,62 @@ class IreeBackend(opgauge.Backend):
         return op.name in PLANNERS
 
     def prepare(self, op: Operation, dtypes: Mapping[str, DType], attributes: Attributes) -> Kernel:
-        return IreeKernel(self, op, attributes)
+        for dtype in dtypes.values():
+            self.opened.check_dtype(dtype)
+        return IreeKernel(self.opened, op, attributes)
+
+    def compile(self, calls: Iterable[tuple[Operation, Inputs, Sequence[Array], Attributes]], path: Path) -> str:
+        if not cache.has_compiler():
+            raise SetupError("compiling needs iree-base-compiler")
+        target = self.target(self.options.get("target"))
+        programs = [launch.program for call in calls for launch in plan_call(target, *call).launches]
+        return f"{write_bundle(path, self.name, target, programs)} programs for {target.name}"
+
+
+class CpuBackend(IreeBackend):
+    name = "iree-cpu"
+    default = True
+    option_names = ("target", "threads", "bundle")
+    target_names = ("host", *isa.ISAS)
+
+    def target(self, name: str | None) -> CpuTarget:
+        threads = self.options.get("threads", str(opgauge.cpu_count()))
+        if not (threads.isdecimal() and 0 < int(threads) <= 4096):
+            raise SetupError(f"threads must be a whole number from 1 to 4096, not {threads!r}")
+        return CpuTarget(isa.ISAS.get(name or "") or isa.host(), min(int(threads), _MAX_THREADS))
+
+    def open(self, name: str | None) -> Device:
+        from opgauge_iree.cpu.device import CpuDevice
+
+        target = self.target(name)
+        if reason := isa.missing(target.isa):
+            raise SetupError(f"{target.name} can't run here: {reason}; `opgauge compile` can still make a bundle")
+        return CpuDevice(target, self.binaries(target))
+
+
+class GpuBackend(IreeBackend):
+    option_names = ("target", "device", "bundle")
+    on_host = False
+
+    def __init__(self, driver: str, target_names: tuple[str, ...]) -> None:
+        self.name, self.driver, self.target_names = f"iree-{driver}", driver, target_names
+
+    def target(self, name: str | None) -> GpuTarget:
+        return GpuTarget(name or self.target_names[-1])
+
+    def open(self, name: str | None) -> Device:
+        from opgauge_iree.gpu.device import GpuDevice
+
+        found = find_device(self.driver, self.options.get("device"))
+        for target in found.targets():
+            if name in (None, target.name):
+                return GpuDevice(found, target, self.binaries(target))
+        raise SetupError(f"{found.name} is older than {name or self.target_names[0]}")
+
+
+_MAX_THREADS = 64  # in one of IREE's pools
 
 
 @opgauge.hookimpl
 def opgauge_backends() -> list[opgauge.Backend]:
-    return [IreeBackend()]
+    return [CpuBackend(), GpuBackend("vulkan", ("vulkan",)), GpuBackend("cuda", CUDA_ARCHITECTURES)]

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from opgauge import DTYPES, Array, Inputs
 
@@ -48,10 +48,15 @@ class Program:
         return "_".join([self.kernel.__name__.strip("_"), *map(str, dtypes), buffers, *absent, *options])
 
 
+class Grid(NamedTuple):
+    tasks: int
+    lanes: int = 0  # of each task, on a target where that is chosen at run time
+
+
 @dataclass(frozen=True)
 class Launch:
     program: Program
-    tasks: int
+    grid: Grid
     arguments: tuple[Slot | int | float, ...]
 
 
@@ -62,15 +67,19 @@ class Plan(ABC):
 
     def __init__(self, names: Sequence[str], arrays: Inputs) -> None:
         self.launches: list[Launch] = []
-        self.constants: dict[int, Array] = {}
+        self.constants: list[tuple[Slot, Array]] = []
         self.scratches: list[Slot] = []
         self.arrays = [None if a is None else _slot(i, names[i], a) for i, a in enumerate(arrays)]
         self._strided = {i for i, a in enumerate(arrays) if a is not None and not a.flags.c_contiguous}
         self._next = len(arrays)
 
     @abstractmethod
-    def tasks(self, items: int, work: int) -> int:
-        """How many tasks should share `items`, which together are about `work` simple operations."""
+    def grid(self, items: int, width: int, work: int) -> Grid:
+        """How to share `items` that each have `width` elements for the lanes, and `work` simple operations in all."""
+
+    @abstractmethod
+    def prefers_strided_rows(self, height: int, width: int) -> bool:
+        """Whether lanes should run down the columns of such a slab, rather than take a column each."""
 
     @abstractmethod
     def pairwise(self, metric: str, p: float, queries: Slot, vectors: Slot, out: Slot) -> None: ...
@@ -86,23 +95,23 @@ class Plan(ABC):
     def column_piece(self, slabs: int, height: int, width: int) -> int:
         """How many columns of a slab make one item of work, where each lane walks down a column."""
 
-    def launch(self, kernel: Callable[..., None], tasks: int, *arguments: Argument, **options: Any) -> None:
+    def launch(self, kernel: Callable[..., None], grid: Grid, *arguments: Argument, **options: Any) -> None:
         types = [
             a.dtype if isinstance(a, Slot) else None if a is None else "f32" if isinstance(a, float) else "index"
             for a in arguments
         ]
-        if tasks:
+        if grid.tasks:
             program = Program(kernel, tuple(types), tuple(options.items()))
-            self.launches.append(Launch(program, tasks, tuple(a for a in arguments if a is not None)))
+            self.launches.append(Launch(program, grid, tuple(a for a in arguments if a is not None)))
 
-    def elementwise_tasks(self, rows: int, length: int, cost: int = 1) -> int:
+    def elementwise_grid(self, rows: int, length: int, cost: int = 1) -> Grid:
         """For a kernel that goes through `Task.elements`."""
-        return self.tasks(rows * -(-length // self.piece), rows * length * cost)
+        return self.grid(rows * -(-length // self.piece), min(length, self.piece), rows * length * cost)
 
     def constant(self, array: Array) -> Slot:
-        self.constants[self._next] = array
+        self.constants.append((slot := _slot(self._next, "constant", array), array))
         self._next += 1
-        return _slot(self._next - 1, "constant", array)
+        return slot
 
     def scratch(self, dtype: str, size: int) -> Slot:
         self.scratches.append(Slot(self._next, "scratch", dtype, (size,), (1,)))

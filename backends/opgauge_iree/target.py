@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
-from opgauge import Inputs, Kernel
+from opgauge import DType, Inputs, Kernel
 from opgauge_iree.plan import Plan, Program
 
 
@@ -11,7 +11,11 @@ class Target(ABC):
     """Something to compile for. It needs no device."""
 
     name: str
-    flags: tuple[str, ...]
+
+    @property
+    @abstractmethod
+    def flags(self) -> tuple[str, ...]:
+        """For the compiler."""
 
     @abstractmethod
     def module(self, program: Program) -> str:
@@ -27,7 +31,11 @@ Binaries = Callable[[Program], bytes]
 class Device(ABC):
     """Something to run on."""
 
+    target: Target
     description: str
+
+    def check_dtype(self, dtype: DType) -> None:  # noqa: B027 - most devices have every type
+        """NotImplementedError, with the reason, if the device lacks it."""
 
     @abstractmethod
     def load(self, plan: Plan) -> Kernel:

@@ -1,6 +1,6 @@
 """The one protocol behind conformance runs, timing and `opgauge.kernel`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,7 @@ class Backend:
 
     name: str
     default = False  # whether it runs when no backend is named
+    on_host = True  # whether its kernels use this machine's CPUs and memory
     expected_failures: Path | None = None  # its owner's file of known failures
 
     def configure(self, options: Mapping[str, str]) -> "Backend":
@@ -68,6 +69,10 @@ class Backend:
     def prepare(self, op: Operation, dtypes: Mapping[str, DType], attributes: Attributes) -> Kernel:
         """Do the set-up. `dtypes` has an entry for each input that is present."""
         raise TypeError(f"{type(self).__name__} must define prepare()")
+
+    def compile(self, calls: Iterable[tuple[Operation, Inputs, Sequence[Array], Attributes]], path: Path) -> str:
+        """Write what another machine needs to make these calls, and say what that is. The arrays hold no data."""
+        raise SetupError(f"the backend {self.name} has nothing to compile ahead of time")
 
 
 class FunctionKernel(Kernel):

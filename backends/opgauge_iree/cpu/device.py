@@ -4,7 +4,7 @@ import ctypes
 import functools
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import iree.runtime as rt
@@ -13,6 +13,7 @@ import numpy as np
 from opgauge import Array, Inputs, Kernel, cpu_name
 from opgauge_iree.cpu.target import CpuTarget
 from opgauge_iree.plan import Launch, Plan, Program, Slot
+from opgauge_iree.runtime import Invoke, Runtime
 from opgauge_iree.target import Binaries, Device
 
 _ALIGNMENT = 64
@@ -42,61 +43,39 @@ def _scratch(size: int) -> Array:
     return kept
 
 
-class _Executor:
-    """One of IREE's CPU drivers: the calling thread, or a pool."""
-
-    def __init__(self, threads: int) -> None:
-        if threads > 1:
-            rt.flags.parse_flags(f"--task_topology_group_count={threads}")
-        self.process = os.getpid()
-        self.instance = rt.VmInstance()
-        self.device = rt._binding.create_hal_driver(
-            "local-task" if threads > 1 else "local-sync"
-        ).create_default_device()
-        self.hal = rt.create_hal_module(self.instance, self.device)
-        self.anchor = self.device.allocator.allocate_buffer(
-            int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT), 64
-        ).ref
-
-    def load(self, binary: bytes) -> Callable[[Any], None]:
-        module = rt.VmModule.copy_buffer(self.instance, binary)
-        context, main = rt.VmContext(self.instance, [self.hal, module]), module.lookup_function("main")
-        nothing, lock = rt.VmVariantList(0), threading.Lock()
-
-        def invoke(arguments: Any) -> None:
-            with lock:  # a context runs one call at a time
-                context.invoke(main, arguments, nothing)
-
-        return invoke
-
-
-_executor = functools.cache(lambda threads, process: _Executor(threads))
+@functools.cache
+def _runtime(threads: int, process: int) -> tuple[Runtime, Any]:
+    """The calling thread or a pool, with the anchor that dispatches take. A forked process needs a new pool."""
+    rt.flags.parse_flags(f"--task_topology_group_count={threads}")
+    driver = rt._binding.create_hal_driver("local-task" if threads > 1 else "local-sync")  # not the cached one
+    runtime = Runtime(driver.create_default_device())
+    return runtime, runtime.allocate(_ALIGNMENT).ref
 
 
 class CpuDevice(Device):
     def __init__(self, target: CpuTarget, binaries: Binaries) -> None:
-        self.threads, self.binaries = target.threads, binaries
+        self.target, self.threads, self.binaries = target, target.threads, binaries
         self.description = f"{cpu_name()}, {target.name}, {target.threads} thread{'s' * (target.threads > 1)}"
-        self._functions: dict[tuple[Program, _Executor], Callable[[Any], None]] = {}
+        self._functions: dict[tuple[Program, Runtime], Invoke] = {}
 
     def load(self, plan: Plan) -> Kernel:
-        return _CpuKernel(plan, [self._step(launch) for launch in plan.launches])
+        return _CpuKernel(self, plan)
 
-    def _step(self, launch: Launch) -> "_Step":
-        executor = _executor(self.threads if launch.tasks > 1 else 1, os.getpid())
-        if (launch.program, executor) not in self._functions:
-            self._functions[launch.program, executor] = executor.load(self.binaries(launch.program))
-        return _Step(launch, executor, self._functions[launch.program, executor])
+    def step(self, launch: Launch) -> "_Step":
+        runtime, anchor = _runtime(self.threads if launch.grid.tasks > 1 else 1, os.getpid())
+        if (launch.program, runtime) not in self._functions:
+            self._functions[launch.program, runtime] = runtime.load(self.binaries(launch.program))
+        return _Step(launch, anchor, self._functions[launch.program, runtime])
 
 
 class _Step:
-    def __init__(self, launch: Launch, executor: _Executor, invoke: Callable[[Any], None]) -> None:
-        self.launch, self.anchor, self.invoke = launch, executor.anchor, invoke
+    def __init__(self, launch: Launch, anchor: Any, invoke: Invoke) -> None:
+        self.launch, self.anchor, self.invoke = launch, anchor, invoke
 
     def arguments(self, addresses: dict[int, int]) -> Any:
         arguments = rt.VmVariantList(len(self.launch.arguments) + 2)
         arguments.push_ref(self.anchor)
-        arguments.push_int(self.launch.tasks)
+        arguments.push_int(self.launch.grid.tasks)
         for argument in self.launch.arguments:
             if type(argument) is Slot:
                 arguments.push_int(addresses[argument.index])
@@ -108,15 +87,18 @@ class _Step:
 
 
 class _CpuKernel(Kernel):
-    def __init__(self, plan: Plan, steps: list[_Step]) -> None:
-        self.plan, self.steps = plan, steps
-        self.constants = {index: _address(array) for index, array in plan.constants.items()}
+    def __init__(self, device: CpuDevice, plan: Plan) -> None:
+        self.device, self.plan = device, plan
+        self.steps, self.process = [*map(device.step, plan.launches)], os.getpid()
+        self.constants = {slot.index: _address(array) for slot, array in plan.constants}
         self.scratch_offsets, self.scratch_size = {}, 0
         for slot in plan.scratches:
             self.scratch_offsets[slot.index] = self.scratch_size
             self.scratch_size += -(-slot.size * slot.itemsize // _ALIGNMENT) * _ALIGNMENT
 
     def upload(self, inputs: Inputs, out: Sequence[Array]) -> Any:
+        if self.process != os.getpid():  # a fork leaves the pool's threads behind
+            self.steps, self.process = [*map(self.device.step, self.plan.launches)], os.getpid()
         arrays = [*inputs, *out]
         addresses = {i: _address(array) for i, array in enumerate(arrays) if array is not None} | self.constants
         if self.scratch_offsets:

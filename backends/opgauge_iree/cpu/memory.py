@@ -67,4 +67,5 @@ def gather(buffer: Buffer, offsets: Value) -> Value:
 
 
 def reinterpret(buffer: Buffer, dtype: str) -> Buffer:
-    return Buffer(buffer.memory + as_value(buffer.offset, INDEX).to("i64") * buffer.itemsize, dtype)
+    address = buffer.memory + as_value(buffer.offset, INDEX).to("i64") * buffer.itemsize
+    return Buffer(address, dtype, buffer.formats)

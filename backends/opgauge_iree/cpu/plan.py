@@ -8,7 +8,7 @@ from opgauge_iree.cpu.isa import Isa
 from opgauge_iree.cpu.task import PIECE
 from opgauge_iree.cpu.tiles import tile_shape
 from opgauge_iree.kernels.metrics import METRICS
-from opgauge_iree.plan import Argument, Plan, Slot
+from opgauge_iree.plan import Argument, Grid, Plan, Slot
 
 _WORK_PER_THREAD = 1 << 17  # simple operations that take about as long as waking a thread
 _TASKS_PER_THREAD = 4  # so that a thread that starts late takes fewer
@@ -26,9 +26,12 @@ class CpuPlan(Plan):
     def _threads_for(self, work: int) -> int:
         return max(min(self.threads, work // _WORK_PER_THREAD), 1)
 
-    def tasks(self, items: int, work: int) -> int:
+    def grid(self, items: int, width: int, work: int) -> Grid:
         threads = self._threads_for(work)
-        return min(items, threads * _TASKS_PER_THREAD if threads > 1 else 1)
+        return Grid(min(items, threads * _TASKS_PER_THREAD if threads > 1 else 1))
+
+    def prefers_strided_rows(self, height: int, width: int) -> bool:
+        return width < 4 and height > 16
 
     def row_piece(self, rows: int, length: int) -> int:
         # Not by the number of threads, so that results don't depend on it.
@@ -40,7 +43,7 @@ class CpuPlan(Plan):
     def pairwise(self, metric: str, p: float, queries: Slot, vectors: Slot, out: Slot) -> None:
         if out.size:
             tasks, _, arguments = self._tile(metric, p, queries, vectors, fewest_columns=0)
-            self.launch(distances.pairwise, tasks, out, *arguments, metric=metric)
+            self.launch(distances.pairwise, Grid(tasks), out, *arguments, metric=metric)
 
     def search(self, metric: str, p: float, queries: Slot, vectors: Slot, out: Slot, indices: Slot) -> None:
         if out.size:
@@ -48,9 +51,9 @@ class CpuPlan(Plan):
             # Each split fills heaps of its own, which is wasted work unless it has many more than k vectors.
             tasks, splits, arguments = self._tile(metric, p, queries, vectors, fewest_columns=256 * k)
             heaps = self.scratch("int64", splits * m * k)
-            self.launch(distances.search, tasks, heaps, k, *arguments, metric=metric)
-            tasks, sign = self.tasks(m, 256 * splits * m * k), float(METRICS[metric].sign)
-            self.launch(distances.finish_search, tasks, heaps, out, indices, m, k, splits, sign)
+            self.launch(distances.search, Grid(tasks), heaps, k, *arguments, metric=metric)
+            grid, sign = self.grid(m, k, 256 * splits * m * k), float(METRICS[metric].sign)
+            self.launch(distances.finish_search, grid, heaps, out, indices, m, k, splits, sign)
 
     def _tile(
         self, name: str, p: float, queries: Slot, vectors: Slot, fewest_columns: int

@@ -8,6 +8,7 @@ from opgauge_iree.cpu.isa import Isa
 from opgauge_iree.cpu.plan import CpuPlan
 from opgauge_iree.cpu.task import CpuTask
 from opgauge_iree.ir.builder import build_module
+from opgauge_iree.ir.formats import Formats
 from opgauge_iree.ir.task import Buffer
 from opgauge_iree.ir.values import INDEX, Value
 from opgauge_iree.plan import Plan, Program
@@ -44,7 +45,11 @@ util.func public @main(%anchor: !hal.buffer, %count: i64, {parameters}) attribut
 class CpuTarget(Target):
     def __init__(self, isa: Isa, threads: int) -> None:
         self.isa, self.threads, self.name = isa, threads, isa.name
-        self.flags = (
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        isa = self.isa
+        return (
             "--iree-hal-target-device=local",
             "--iree-hal-local-target-device-backends=llvm-cpu",
             f"--iree-llvmcpu-target-triple={isa.architecture}-unknown-linux-gnu",
@@ -59,10 +64,19 @@ class CpuTarget(Target):
     def module(self, program: Program) -> str:
         types = ["f32" if type == "f32" else "i64" for type in program.types if type]
 
+        # A NaN here is either the default one or comes from a 16-bit input, so its low bits are 0.
+        formats = Formats(
+            converts_float16="F16C" in self.isa.features or self.isa.architecture == "aarch64", has_short_nans=True
+        )
+
         def body(parameters: list[Any], prologue: list[Any]) -> None:
             values = map(Value, parameters[1:], types)
             arguments = [
-                None if type is None else Buffer(next(values), type) if type in DTYPES else next(values).to(type)
+                None
+                if type is None
+                else Buffer(next(values), type, formats)
+                if type in DTYPES
+                else next(values).to(type)
                 for type in program.types
             ]
             task = CpuTask(self.isa, Value(prologue[0], INDEX), Value(prologue[1], INDEX))

@@ -30,6 +30,11 @@ class CpuStrip(Strip):
     def gather(self, buffer: Buffer, offsets: Value) -> Value:
         return buffer.widen(memory.gather(buffer, offsets))
 
+    def scatter(self, buffer: Buffer, offsets: Value, value: Value) -> None:
+        stored, offsets = buffer.narrow(value), offsets.to("i64")
+        for lane in range(self.lanes) if self.count is None else loop(0, self.count):
+            memory.store(buffer + offsets.lane(lane).to(INDEX), stored.lane(lane))
+
     def load_words(self, buffer: Buffer, count: Value) -> Value:
         per_word = 4 // buffer.itemsize
         first, lanes = self.start * per_word, self.lanes * per_word
@@ -40,7 +45,7 @@ class CpuStrip(Strip):
 
     def store_interleaved(self, buffer: Buffer, values: Sequence[Value]) -> None:
         # Neighbours join into 32-bit words first, so that nothing has to be narrowed.
-        bits = [buffer.narrow(value).bitcast("i16").to("i32") for value in values]
+        bits = [buffer.narrow(value).to("i32") for value in values]
         words = [low | (high << 16) for low, high in zip(bits[::2], bits[1::2], strict=True)]
         picks = [lane + part * self.lanes for lane in range(self.lanes) for part in range(len(words))]
         target = memory.reinterpret(buffer + self.start * len(values), "int32")

@@ -1,7 +1,4 @@
-"""Rounding and elementary functions from integer and basic float steps, so that every target gives the same.
-
-The compiler drops intermediate bfloat16 roundings, and its own `pow` is off by up to 112 ulp.
-"""
+"""Elementary functions from integer and basic float steps. The compiler's own `pow` is off by up to 112 ulp."""
 
 from opgauge_iree.ir.values import Value, maximum, minimum, polynomial, select
 
@@ -13,14 +10,13 @@ _SQRT_HALF_BITS = 0x3F3504F3
 _INFINITY_BITS = 0x7F800000
 
 
-def round_to_bfloat16(x: Value) -> Value:
-    """The nearest bfloat16, ties to even, still as a float32. A NaN survives if its low 16 bits are 0."""
-    bits = x.bitcast("i32")
-    return ((bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000).bitcast("f32")
-
-
 def is_finite(x: Value) -> Value:
     return abs(x) < float("inf")
+
+
+def is_nan(x: Value) -> Value:
+    """From the bits, since a graphics driver may assume that x == x."""
+    return (x.bitcast("i32") & 0x7FFFFFFF) > _INFINITY_BITS
 
 
 def log2(x: Value) -> Value:

@@ -7,15 +7,20 @@ all lanes (uniform) or has one element for each.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
-from opgauge_iree.ir.functions import round_to_bfloat16
+from opgauge_iree.ir.formats import NARROW_FLOATS, Formats
 from opgauge_iree.ir.values import INDEX, Operand, Value, as_value, bits_of, ceil_div, minimum, select
 
-_STORED_AS = {"float64": "f64", "float32": "f32", "float16": "f16", "bfloat16": "i16"}
+_STORED_AS = {"float64": "f64", "float32": "f32", "float16": "i16", "bfloat16": "i16"}
 
 Merge = Callable[[Sequence[Value], Sequence[Value]], Sequence[Value]]
+
+
+def element_of(dtype: str) -> str:
+    """The type in memory. MLIR's integers have no sign."""
+    return _STORED_AS.get(dtype) or "i" + dtype.lstrip("uint")
 
 
 @dataclass(frozen=True)
@@ -24,14 +29,15 @@ class Buffer:
 
     memory: Value  # what it is depends on the target
     dtype: str
+    formats: Formats
     offset: Value | int = 0
 
     def __add__(self, elements: Value | int) -> Self:
-        return type(self)(self.memory, self.dtype, self.offset + elements)
+        return replace(self, offset=self.offset + elements)
 
     @property
     def element(self) -> str:
-        return _STORED_AS.get(self.dtype) or "i" + self.dtype.lstrip("uint")
+        return element_of(self.dtype)
 
     @property
     def itemsize(self) -> int:
@@ -39,14 +45,10 @@ class Buffer:
 
     def widen(self, stored: Value) -> Value:
         """Arithmetic is at least float32."""
-        if self.dtype == "bfloat16":
-            return (stored.to("i32") << 16).bitcast("f32")
-        return stored.to("f32") if self.dtype == "float16" else stored
+        return self.formats.widen(stored, self.dtype) if self.dtype in NARROW_FLOATS else stored
 
     def narrow(self, value: Value) -> Value:
-        if self.dtype == "bfloat16":
-            return (round_to_bfloat16(value).bitcast("i32") >> 16).to("i16")
-        return value.to(self.element)
+        return self.formats.narrow(value, self.dtype) if self.dtype in NARROW_FLOATS else value.to(self.element)
 
 
 class Strip(ABC):
@@ -57,6 +59,19 @@ class Strip(ABC):
 
     def keep(self, value: Value, otherwise: Operand = 0) -> Value:
         return value if self.live is None else select(self.live, value, otherwise)
+
+    def load_strided(self, buffer: Buffer, stride: Value | None) -> Value:
+        return (
+            self.load(buffer)
+            if stride is None
+            else self.keep(self.gather(buffer, self.keep(self.positions()) * stride))
+        )
+
+    def store_strided(self, buffer: Buffer, stride: Value | None, value: Value) -> None:
+        if stride is None:
+            self.store(buffer, value)
+        else:
+            self.scatter(buffer, self.positions() * stride, value)
 
     @abstractmethod
     def positions(self) -> Value:
@@ -73,6 +88,9 @@ class Strip(ABC):
         """Each lane's element at its own offset, which must be valid in dead lanes too."""
 
     @abstractmethod
+    def scatter(self, buffer: Buffer, offsets: Value, value: Value) -> None: ...
+
+    @abstractmethod
     def load_words(self, buffer: Buffer, count: Value) -> Value:
         """`count` narrow integers as little-endian 32-bit words, one for each lane, padded with zeros."""
 
@@ -84,7 +102,6 @@ class Strip(ABC):
 class Task(ABC):
     id: Value
     count: Value  # of tasks in the launch
-    lanes: int
     piece: int  # how many elements of a long row make one item of work
 
     def use_registers(self, count: int, itemsize: int = 4) -> None:  # noqa: B027 - a GPU has no such choice

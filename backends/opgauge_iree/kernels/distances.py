@@ -1,5 +1,6 @@
 """Distances and nearest neighbours. The arithmetic is in `metrics`, and each target has its own tiling."""
 
+from opgauge_iree.ir.functions import is_nan
 from opgauge_iree.ir.values import Value, select
 from opgauge_iree.plan import Plan, Slot
 
@@ -28,7 +29,7 @@ def _flip_negative(bits: Value) -> Value:
 
 def to_key(score: Value) -> Value:
     """A float as an int32 that sorts the same way, with NaN after infinity and before `NO_KEY`."""
-    return select(score.equals(score), _flip_negative(score.bitcast("i32")), NO_KEY - 1)
+    return select(is_nan(score), NO_KEY - 1, _flip_negative(score.bitcast("i32")))
 
 
 def from_key(key: Value) -> Value:

@@ -37,7 +37,7 @@ def _plan_lookup(plan: Plan, x: Slot, y: Slot, table: Array) -> None:
     (rows, n), x_stride, y_stride = x.shape, plan.strides(x)[0], plan.strides(y)[0]
     if x_stride == y_stride == n:
         rows, n = 1, x.size
-    plan.launch(_look_up, plan.elementwise_tasks(rows, n), x, y, plan.constant(table), rows, n, x_stride, y_stride)
+    plan.launch(_look_up, plan.elementwise_grid(rows, n), x, y, plan.constant(table), rows, n, x_stride, y_stride)
 
 
 def _look_up(

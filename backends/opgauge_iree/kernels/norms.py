@@ -13,23 +13,24 @@ def layer_norm(
 ) -> None:
     rows, n = mean.size, x.shape[-1]
     plan.launch(
-        _layer_norm, plan.tasks(rows, rows * (2 * n + 128)), x, scale, bias, y, mean, variance, rows, n, epsilon
+        _layer_norm, plan.grid(rows, n, rows * (2 * n + 128)), x, scale, bias, y, mean, variance, rows, n, epsilon
     )
 
 
 def l2_normalize(plan: Plan, x: Slot, y: Slot, *, axis: int, epsilon: float) -> None:
     axis %= len(x.shape)
     outer, n, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
-    if inner == 1:
-        plan.launch(_normalize_rows, plan.tasks(outer, outer * (n + 64)), x, y, outer, n, epsilon)
+    if inner == 1 or plan.prefers_strided_rows(n, inner):
+        rows, stride = outer * inner, inner if inner > 1 else None
+        plan.launch(_normalize_rows, plan.grid(rows, n, rows * (n + 64)), x, y, rows, n, stride, epsilon)
     else:
         piece = plan.column_piece(outer, n, inner)
-        tasks = plan.tasks(outer * -(-inner // piece), outer * n * (inner + 32))
-        plan.launch(_normalize_columns, tasks, x, y, outer, n, inner, piece, epsilon)
+        grid = plan.grid(outer * -(-inner // piece), min(inner, piece), outer * n * (inner + 32))
+        plan.launch(_normalize_columns, grid, x, y, outer, n, inner, piece, epsilon)
 
 
 def _reciprocal_root(x: Value) -> Value:
-    return 1 / x.apply("math.sqrt")
+    return x.apply("math.rsqrt")
 
 
 def _layer_norm(
@@ -67,17 +68,21 @@ def _layer_norm(
         task.write(variances + row, variance)
 
 
-def _normalize_rows(task: Task, x: Buffer, y: Buffer, rows: Value, n: Value, epsilon: Value) -> None:
+def _normalize_rows(
+    task: Task, x: Buffer, y: Buffer, rows: Value, n: Value, stride: Value | None, epsilon: Value
+) -> None:
+    """Lanes run along the axis. With a `stride`, that many rows are interleaved."""
+    task.use_registers(4 if stride is None else 1)
     for row in task.items(rows):
-        source = x + row * n
+        first = row * n if stride is None else row // stride * stride * n + row % stride
         squares = Variable(task.varying(0))
         for strip in task.strips(n):
-            value = strip.load(source)
+            value = strip.load_strided(x + first, stride)
             squares += value * value
         factor = _reciprocal_root(task.sum(squares) + epsilon)
         for strip in task.strips(n):
-            task.prefetch(source + (n + strip.start))
-            strip.store(y + row * n, strip.load(source) * factor)
+            task.prefetch(x + (first + n + strip.start))
+            strip.store_strided(y + first, stride, strip.load_strided(x + first, stride) * factor)
 
 
 def _normalize_columns(

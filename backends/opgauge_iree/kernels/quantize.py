@@ -8,7 +8,6 @@ import numpy as np
 
 from opgauge import DTYPES, round_to
 from opgauge_iree.ir.control import Variable, loop
-from opgauge_iree.ir.functions import round_to_bfloat16
 from opgauge_iree.ir.task import Buffer, Task
 from opgauge_iree.ir.values import INDEX, Value, ceil_div, minimum
 from opgauge_iree.plan import Plan, Slot
@@ -20,7 +19,7 @@ def pack_uint32(plan: Plan, x: Slot, packed: Slot) -> None:
     rows, n = math.prod(x.shape[:-1]), x.shape[-1]
     if n * x.itemsize % 4 == 0:  # no row is padded, so they make one
         rows, n = 1, x.size
-    plan.launch(_pack, plan.elementwise_tasks(rows, -(-n * x.itemsize // 4)), x, packed, rows, n)
+    plan.launch(_pack, plan.elementwise_grid(rows, -(-n * x.itemsize // 4)), x, packed, rows, n)
 
 
 def dequantize(
@@ -42,14 +41,14 @@ def dequantize(
     batch, n = [size for size in packed.shape[:-1] if size != 1], packed.shape[-1]
     if not (transpose_output and batch):
         plan.launch(
-            _dequantize, plan.elementwise_tasks(1, packed.size, 4), packed, y, 1, packed.size, step, low, bits=bits
+            _dequantize, plan.elementwise_grid(1, packed.size, 4), packed, y, 1, packed.size, step, low, bits=bits
         )
     elif y.size:
         rows, blocks = math.prod(batch), -(-n // _WORDS_PER_ITEM)
         piece = plan.column_piece(blocks, _WORDS_PER_ITEM, rows)
         sizes = plan.constant(np.array(batch, np.int32))
-        tasks = plan.tasks(blocks * -(-rows // piece), 2 * y.size)
-        plan.launch(_dequantize_reversed, tasks, packed, y, sizes, len(batch), rows, n, piece, step, low, bits=bits)
+        grid = plan.grid(blocks * -(-rows // piece), min(rows, piece), 2 * y.size)
+        plan.launch(_dequantize_reversed, grid, packed, y, sizes, len(batch), rows, n, piece, step, low, bits=bits)
 
 
 def _codes(word: Value, bits: int) -> list[Value]:
@@ -67,8 +66,9 @@ def _pack(task: Task, x: Buffer, packed: Buffer, rows: Value, n: Value) -> None:
         strip.store(packed + row * words, word)
 
 
-def _decode(word: Value, step: Value, low: Value, bits: int) -> list[Value]:
+def _decode(y: Buffer, word: Value, step: Value, low: Value, bits: int) -> list[Value]:
     """Products and sums of bfloat16 values round the same through float32 as they would directly."""
+    round_to_bfloat16 = y.formats.round_to_bfloat16
     codes = [code.to("f32") for code in _codes(word, bits)]
     codes = codes if bits <= 8 else [*map(round_to_bfloat16, codes)]
     return [round_to_bfloat16(code * step) + low for code in codes]
@@ -79,7 +79,7 @@ def _dequantize(
 ) -> None:
     task.use_registers(1)
     for _, strip in task.elements(rows, n):
-        strip.store_interleaved(y, _decode(strip.load(packed), step, low, bits))
+        strip.store_interleaved(y, _decode(y, strip.load(packed), step, low, bits))
 
 
 def _dequantize_reversed(
@@ -106,6 +106,6 @@ def _dequantize_reversed(
                 rest.set(rest // size)
             offsets = (source * task.read(sizes + (rank - 1)) + rest).to(INDEX) * n
             for word in loop(block * _WORDS_PER_ITEM, minimum((block + 1) * _WORDS_PER_ITEM, n)):
-                values = _decode(strip.gather(packed + word, offsets), step, low, bits)
+                values = _decode(y, strip.gather(packed + word, offsets), step, low, bits)
                 for i, value in enumerate(values):
                     strip.store(y + (word * len(values) + i) * rows, value)

@@ -10,7 +10,7 @@ from opgauge_iree.plan import Plan, Slot
 
 
 def two_sum(plan: Plan, a: Slot, b: Slot, total: Slot, error: Slot) -> None:
-    plan.launch(_two_sums, plan.elementwise_tasks(1, a.size, cost=2), a, b, total, error, 1, a.size)
+    plan.launch(_two_sums, plan.elementwise_grid(1, a.size, cost=2), a, b, total, error, 1, a.size)
 
 
 def compensated_sum(plan: Plan, x: Slot, total: Slot) -> None:
@@ -19,9 +19,9 @@ def compensated_sum(plan: Plan, x: Slot, total: Slot) -> None:
         # Each piece leaves its sum and its error, and those are then summed like any other row.
         pieces = -(-n // piece)
         partial = plan.scratch(x.dtype, rows * pieces * 2)
-        plan.launch(_sum_pieces, plan.tasks(rows * pieces, x.size), x, partial, rows, n, piece)
+        plan.launch(_sum_pieces, plan.grid(rows * pieces, piece, x.size), x, partial, rows, n, piece)
         x, n = partial, pieces * 2
-    plan.launch(_sum_rows, plan.tasks(rows, rows * (n + 64)), x, total, rows, n)
+    plan.launch(_sum_rows, plan.grid(rows, n, rows * (n + 64)), x, total, rows, n)
 
 
 def _add_exactly(task: Task, a: Value, b: Value) -> tuple[Value, Value]:

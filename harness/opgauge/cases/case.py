@@ -12,7 +12,7 @@ from opgauge.cases.distributions import DISTRIBUTIONS
 from opgauge.dtypes import Array, float_format, is_float, round_to
 from opgauge.spec.document import Place
 from opgauge.spec.functions import Function
-from opgauge.spec.model import Attributes, Layout
+from opgauge.spec.model import Attributes, Layout, Operation, layouts_of
 
 Gates = Mapping[str, Mapping[str, float]]  # output -> gate -> limit
 
@@ -90,6 +90,11 @@ class Case:
         """Randomness that depends on the id and the seed alone."""
         digest = hashlib.blake2b(f"{seed}/{self.id}".encode(), digest_size=16).digest()
         return np.random.default_rng(int.from_bytes(digest))
+
+    def blank_arrays(self, op: Operation) -> tuple[list[Array | None], list[Array]]:
+        """Inputs and outputs with the right layouts, and no values."""
+        inputs = [np.empty(*draw.layout) if draw else None for draw in self.draws.values()]
+        return inputs, [np.empty(*layout) for layout in op.output_layouts(op.bind(layouts_of(inputs), self.attributes))]
 
     def draw(self, rng: np.random.Generator) -> list[Array | None]:
         arrays: dict[str, Array | None] = {}

@@ -229,5 +229,7 @@ def _check_size(id: str, layouts: list[Layout], gap: int) -> int:
 def _describe(draw: Draw | None) -> str:
     if draw is None:
         return "absent"
-    parameters = ", ".join(f"{key}={label(value)}" for key, value in draw.parameters.items() if key not in ("of", "peak"))
+    parameters = ", ".join(
+        f"{key}={label(value)}" for key, value in draw.parameters.items() if key not in ("of", "peak")
+    )
     return label(draw.distribution) + (f"({parameters})" if parameters else "")

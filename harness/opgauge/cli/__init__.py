@@ -1,14 +1,18 @@
 """The command line. Commands import what they need when they run, so that `--help` is instant."""
 
 import io
+import math
 import signal
 import sys
+import time
 import traceback
 
 import typer
 
-from opgauge.cli import audit, compare, listing, replay, run
+from opgauge.cli import audit, compare, compile, listing, replay, run
 from opgauge.errors import SetupError
+
+_GRACE_SECONDS = 3
 
 app = typer.Typer(
     help="Tells you whether a numerical kernel is right, why not, and how fast it is.\n\n"
@@ -25,10 +29,25 @@ app.command("list")(listing.list_)
 app.command("compare")(compare.compare)
 app.command("replay")(replay.replay)
 app.command("audit")(audit.audit)
+app.command("compile")(compile.compile)
+
+
+def _interrupt_on(*signals: signal.Signals) -> None:
+    """Signals often come twice, to the process and to its group. The second must not cut the reports short."""
+    latest = -math.inf
+
+    def interrupt(*_: object) -> None:
+        nonlocal latest
+        if time.monotonic() - latest > _GRACE_SECONDS:
+            latest = time.monotonic()
+            raise KeyboardInterrupt
+
+    for number in signals:
+        signal.signal(number, interrupt)
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled CI job keeps its results too
+    _interrupt_on(signal.SIGINT, signal.SIGTERM)  # a cancelled CI job keeps its results too
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

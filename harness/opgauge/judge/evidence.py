@@ -48,7 +48,10 @@ def _positions(name: str, axes: Sequence[str], shape: tuple[int, ...], wrong: Ar
     if not shape:
         return
     columns, rows = shape[-1], math.prod(shape[:-1])
-    for noun, size, length, at in (("column", axes[-1], columns, wrong % columns), ("row", axes[0], rows, wrong // columns)):
+    for noun, size, length, at in (
+        ("column", axes[-1], columns, wrong % columns),
+        ("row", axes[0], rows, wrong // columns),
+    ):
         first, last = int(at.min()), int(at.max())
         starts = {f"in the last {noun}": length - 1}
         starts |= {f"in the last {size} % {width} {noun}s": length - length % width for width in VECTOR_WIDTHS}

@@ -22,7 +22,13 @@ def render_html(summary: Summary) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {"figure": figure, "share_text": share_text, "statistics": _statistics, "cells": _cells, "histograms": _histograms}
+    environment.globals |= {
+        "figure": figure,
+        "share_text": share_text,
+        "statistics": _statistics,
+        "cells": _cells,
+        "histograms": _histograms,
+    }
     page = environment.get_template("report.html").render(
         summary=summary,
         environment=summary.environment(),

@@ -141,9 +141,9 @@ class Summary:
         else:
             pattern = "in nearly every case" if len(failed) > 4 * len(passed) else ""
         sizes = collections.Counter(self.cases[result.case].group for result in results)
-        hits = collections.Counter(case.group for case in failed)
+        hits = collections.Counter(self.cases[result.case].group for result in results if result.status == "fail")
         telling = max(failed, key=lambda case: (hits[case.group] / sizes[case.group], -case.elements))
-        is_telling = hits[telling.group] / sizes[telling.group] >= max(1 / 3, 2 * len(failed) / len(results))
+        is_telling = hits[telling.group] / sizes[telling.group] >= max(1 / 3, 2 * hits.total() / len(results))
         return Finding(
             kind,
             failures,

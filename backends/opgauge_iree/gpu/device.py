@@ -1,0 +1,149 @@
+"""Runs plans on a Vulkan or CUDA device. What `upload` sends stays there for any number of calls."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import iree.runtime as rt
+import numpy as np
+
+from opgauge import Array, DType, Inputs, Kernel
+from opgauge_iree.gpu.discovery import Found
+from opgauge_iree.gpu.target import GpuTarget
+from opgauge_iree.plan import Launch, Plan, Program, Slot
+from opgauge_iree.runtime import Invoke, Runtime
+from opgauge_iree.target import Binaries, Device
+
+_MAX_BYTES = 2**31 - 1  # offsets are 32-bit
+_STAGING = int(rt.MemoryType.HOST_LOCAL) | int(rt.MemoryType.DEVICE_VISIBLE)
+_SHARED = int(rt.MemoryType.DEVICE_LOCAL) | int(rt.MemoryType.HOST_VISIBLE) | int(rt.MemoryType.HOST_COHERENT)
+
+
+def _span(slot: Slot) -> int:
+    """Bytes from the first element to past the last, gaps included."""
+    last = sum((size - 1) * stride for size, stride in zip(slot.shape, slot.strides, strict=True))
+    return (last + 1) * slot.itemsize if slot.size else 0
+
+
+def _padded(slot: Slot) -> int:
+    return max(-(-_span(slot) // 4), 1) * 4  # transfers move whole words
+
+
+class GpuDevice(Device):
+    def __init__(self, found: Found, target: GpuTarget, binaries: Binaries) -> None:
+        self.found, self.target, self.binaries = found, target, binaries
+        self.runtime = Runtime(rt.get_driver(found.driver).create_device(found.id))
+        self.description = (
+            f"{found.name.partition(' (llvmpipe Mesa')[0]}, {target.name}" + ", a software device" * found.is_software
+        )
+        self._functions: dict[Program, Invoke] = {}
+
+    def check_dtype(self, dtype: DType) -> None:
+        if feature := self.found.lacks(dtype.itemsize):
+            raise NotImplementedError(f"{self.found.name} lacks {feature}")
+
+    def function(self, program: Program) -> Invoke:
+        if program not in self._functions:
+            binary = self.binaries(program)
+            try:
+                self._functions[program] = self.runtime.load(binary)
+            except RuntimeError as error:
+                if "does not support any variant" not in str(error):
+                    raise
+                raise NotImplementedError(f"{self.found.name} lacks a feature that {program.name} needs") from None
+        return self._functions[program]
+
+    def load(self, plan: Plan) -> Kernel:
+        for slot in (*plan.arrays, *plan.scratches):
+            if slot and _span(slot) > _MAX_BYTES:
+                raise NotImplementedError(f"{slot.name} takes {_span(slot):,} bytes; on a GPU the limit is 2 GiB")
+        return _GpuKernel(self, plan)
+
+    def allocate(self, slot: Slot) -> Any:
+        return self._mappable(_SHARED, slot) if self.found.shares_memory else self.runtime.allocate(_padded(slot))
+
+    def send(self, slot: Slot, array: Array) -> Any:
+        buffer = self.allocate(slot)
+        staging = buffer if self.found.shares_memory else self._mappable(_STAGING, slot)
+        self._map(staging, slot, array)[...] = array
+        if staging is not buffer:
+            self._copy(staging, buffer)
+        return buffer
+
+    def fetch(self, buffer: Any, slot: Slot, array: Array) -> None:
+        """Gaps between the array's rows stay untouched."""
+        staging = buffer if self.found.shares_memory else self._mappable(_STAGING, slot)
+        if staging is not buffer:
+            self._copy(buffer, staging)
+        array[...] = self._map(staging, slot, array)
+
+    def _mappable(self, memory: int, slot: Slot) -> Any:
+        usage = int(rt.BufferUsage.DEFAULT) | int(rt.BufferUsage.MAPPING)
+        return self.runtime.device.allocator.allocate_buffer(memory, usage, _padded(slot))
+
+    def _map(self, staging: Any, slot: Slot, like: Array) -> Array:
+        raw = staging.map().asarray((_padded(slot),), np.dtype(np.uint8))
+        return np.ndarray(like.shape, like.dtype, raw, strides=like.strides if like.size else None)
+
+    def _copy(self, source: Any, target: Any) -> None:
+        semaphore = self.runtime.device.create_semaphore(0)
+        done = rt.HalFence.create_at(semaphore, 1)
+        self.runtime.device.queue_copy(source, target, rt.HalFence.create_at(semaphore, 0), done)
+        done.wait()
+
+
+@dataclass
+class _Resident:
+    buffers: dict[int, Any]
+    calls: list[tuple[Invoke, Any]]
+    out: Sequence[Array]
+
+
+_STATUS = Slot(-1, "status", "int32", (1,), (1,))
+
+
+class _GpuKernel(Kernel):
+    def __init__(self, device: GpuDevice, plan: Plan) -> None:
+        self.device, self.plan = device, plan
+        self.functions = [device.function(launch.program) for launch in plan.launches]
+
+    def upload(self, inputs: Inputs, out: Sequence[Array]) -> _Resident:
+        device, plan = self.device, self.plan
+        if not plan.launches:
+            return _Resident({}, [], out)
+        sent = [(slot, array) for slot, array in zip(plan.arrays, inputs, strict=False) if slot and array is not None]
+        buffers = {
+            slot.index: device.send(slot, array)
+            for slot, array in (*sent, *plan.constants, (_STATUS, np.zeros(1, np.int32)))
+        }
+        for slot in (*plan.arrays[len(inputs) :], *plan.scratches):
+            if slot:
+                buffers[slot.index] = device.allocate(slot)
+        calls = [(f, _arguments(launch, buffers)) for f, launch in zip(self.functions, plan.launches, strict=True)]
+        return _Resident(buffers, calls, out)
+
+    def call(self, arguments: _Resident) -> _Resident:
+        for invoke, values in arguments.calls:
+            invoke(values)
+        return arguments
+
+    def download(self, results: _Resident) -> tuple[Array, ...]:
+        if results.calls:
+            self.device.fetch(results.buffers[_STATUS.index], _STATUS, status := np.zeros(1, np.int32))
+            if status[0]:
+                raise NotImplementedError(f"this size needs more loop turns than {self.device.found.name} allows")
+            for slot, array in zip(self.plan.arrays[-len(results.out) :], results.out, strict=True):
+                if slot:
+                    self.device.fetch(results.buffers[slot.index], slot, array)
+        return tuple(results.out)
+
+
+def _arguments(launch: Launch, buffers: dict[int, Any]) -> Any:
+    arguments = rt.VmVariantList(len(launch.arguments) + 3)
+    for slot in (_STATUS, *launch.arguments):
+        if isinstance(slot, Slot):
+            arguments.push_ref(buffers[slot.index].ref)
+    for scalar in (*launch.grid, *launch.arguments):
+        if not isinstance(scalar, Slot):
+            (arguments.push_float if isinstance(scalar, float) else arguments.push_int)(scalar)
+    return arguments

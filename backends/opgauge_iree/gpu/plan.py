@@ -1,0 +1,75 @@
+"""How a call is spread over a GPU's workgroups."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from opgauge import Inputs
+from opgauge_iree.gpu.selection import merge_tile, sort_best
+from opgauge_iree.gpu.task import PIECE, THREADS
+from opgauge_iree.gpu.tiles import COLUMNS, ROWS, distance_tiles
+from opgauge_iree.kernels.metrics import METRICS
+from opgauge_iree.plan import Grid, Plan, Slot
+
+MAX_GROUPS = 65535  # what Vulkan guarantees; workgroups stride over any more work
+_SORTED_OUTRIGHT = 256  # so few candidates need no selection first
+_MIB, _GIB = 1 << 20, 1 << 30
+
+
+def search_tile(device_bytes: int, m: int, n: int, d: int, element_bytes: int) -> tuple[int, int]:
+    """Faiss's rule for the queries and vectors in one tile of a search."""
+    budget = 512 * _MIB if device_bytes <= 4 * _GIB else 768 * _MIB if device_bytes <= 8 * _GIB else _GIB
+    preferred_rows = 1024 if d <= 32 else 512
+    return min(preferred_rows, m), min(budget // (2 * element_bytes) // preferred_rows, n)
+
+
+class GpuPlan(Plan):
+    piece = PIECE
+
+    def __init__(self, names: Sequence[str], arrays: Inputs, device_bytes: int) -> None:
+        super().__init__(names, arrays)
+        self.device_bytes = device_bytes
+
+    def grid(self, items: int, width: int, work: int) -> Grid:
+        team = min(1 << max(width - 1, 0).bit_length(), THREADS)
+        return Grid(min(-(-items * team // THREADS), MAX_GROUPS), team)
+
+    def row_piece(self, rows: int, length: int) -> int:
+        return 16 * PIECE
+
+    def column_piece(self, slabs: int, height: int, width: int) -> int:
+        return THREADS
+
+    def prefers_strided_rows(self, height: int, width: int) -> bool:
+        return height > max(16 * width, THREADS)
+
+    def pairwise(self, metric: str, p: float, queries: Slot, vectors: Slot, out: Slot) -> None:
+        self._measure(metric, p, queries, vectors, out, range(out.shape[0]), range(out.shape[1]))
+
+    def search(self, metric: str, p: float, queries: Slot, vectors: Slot, out: Slot, indices: Slot) -> None:
+        (m, d), n, k, sign = queries.shape, vectors.shape[0], out.shape[1], float(METRICS[metric].sign)
+        height, width = search_tile(self.device_bytes, m, n, d, out.itemsize)
+        most = n if n <= _SORTED_OUTRIGHT else min(k, n)
+        tile = self.scratch("float32", height * width)
+        best, spare = (self.scratch("int32", 2 * height * most) for _ in range(2))
+        self._operands(queries, vectors)  # even if there are no vectors to measure
+        for top in range(0, m, max(height, 1)):
+            rows, had = range(m)[top : top + height], 0
+            for start in range(0, n, max(width, 1)):
+                columns = range(n)[start : start + width]
+                keep, whole = min(had + len(columns), most), self.grid(len(rows), THREADS, 0)
+                self._measure(metric, p, queries, vectors, tile, rows, columns)
+                self.launch(merge_tile, whole, tile, best, spare, len(rows), len(columns), start, had, keep, sign)
+                best, spare, had = spare, best, keep
+            grid, halves = self.elementwise_grid(len(rows), max(had, k)), replace(indices, dtype="int32")
+            self.launch(sort_best, grid, best, out, halves, top, len(rows), had, k, sign)
+
+    def _operands(self, queries: Slot, vectors: Slot) -> list[Slot | int]:
+        strides = (self.strides(queries)[0], *self.strides(vectors, column_major=True))
+        return [queries, vectors, *strides, queries.shape[1]]
+
+    def _measure(
+        self, metric: str, p: float, queries: Slot, vectors: Slot, out: Slot, rows: range, columns: range
+    ) -> None:
+        grid = self.grid(-(-len(rows) // ROWS) * -(-len(columns) // COLUMNS), THREADS, 0)
+        part = (rows.start, len(rows), columns.start, len(columns))
+        self.launch(distance_tiles, grid, out, *part, p, *self._operands(queries, vectors), metric=metric)

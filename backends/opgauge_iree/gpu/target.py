@@ -1,0 +1,137 @@
+"""Compiles a program for Vulkan or CUDA."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from opgauge import DTYPES, Inputs
+from opgauge_iree.gpu import memory
+from opgauge_iree.gpu.plan import GpuPlan
+from opgauge_iree.gpu.task import THREADS, GpuTask
+from opgauge_iree.ir.builder import build_module
+from opgauge_iree.ir.control import Variable, loop, when
+from opgauge_iree.ir.formats import Formats
+from opgauge_iree.ir.task import Buffer, element_of
+from opgauge_iree.ir.values import INDEX, Value, constant
+from opgauge_iree.plan import Plan, Program
+from opgauge_iree.target import Target
+
+CUDA_ARCHITECTURES = ("sm_60", "sm_70", "sm_80")  # the driver compiles their PTX for any later GPU
+SMALL_DEVICE = 4 << 30
+
+# The host side sees each buffer as bytes, and updates it in place. The first one is the status word.
+_SKELETON = """
+stream.executable private @executable {{
+  stream.executable.export public @{name} workgroups(%groups: index) -> (index, index, index) {{
+    %one = arith.constant 1 : index
+    stream.return %groups, %one, %one : index, index, index
+  }}
+  builtin.module {{
+    func.func @{name}({bindings}, {scalars}) attributes {{translation_info = #iree_codegen.translation_info<
+        pipeline = #iree_codegen.no_pipeline workgroup_size = [{threads}, 1, 1]>}} {{
+      %id = stream.dispatch.workgroup.id[0] : index
+      %count = stream.dispatch.workgroup.count[0] : index
+      %thread = gpu.thread_id x
+      %zero = arith.constant 0 : index
+      %limit = arith.constant 2147483647 : index
+      {subspans}
+      return
+    }}
+  }}
+}}
+util.func public @main({buffers}, %count: i32, {scalars}) attributes {{iree.abi.stub}} {{
+  %groups = arith.index_cast %count : i32 to index
+  {imports}
+  %after:{total} = flow.dispatch @executable::@{name}[%groups]({operands}) : ({types}) -> ({tensors})
+  {exports}
+  util.return
+}}
+"""
+
+
+@dataclass(frozen=True)
+class GpuTarget(Target):
+    name: str  # vulkan, or one of CUDA_ARCHITECTURES
+    device_bytes: int = SMALL_DEVICE
+
+    @property
+    def driver(self) -> str:
+        return "vulkan" if self.name == "vulkan" else "cuda"
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        # The named Vulkan target only lifts the default's ban on 8-, 16- and 64-bit types. A module asks the
+        # device for just what it uses, and ours use no subgroup operations.
+        target = "--iree-vulkan-target=ampere" if self.driver == "vulkan" else f"--iree-cuda-target={self.name}"
+        return f"--iree-hal-target-device={self.driver}", target
+
+    def new_plan(self, names: Sequence[str], arrays: Inputs) -> Plan:
+        return GpuPlan(names, arrays, self.device_bytes)
+
+    def module(self, program: Program) -> str:
+        is_vulkan = self.driver == "vulkan"
+        formats = Formats(converts_float16=not is_vulkan, has_short_nans=False)
+        dtypes = ["int32", *(type for type in program.types if type in DTYPES)]
+        types = ["i32", *("f32" if type == "f32" else "i32" for type in program.types if type in ("f32", INDEX))]
+
+        def body(parameters: list[Any], prologue: list[Any]) -> None:
+            buffers = (
+                Buffer(Value(memref, ""), dtype, formats) for memref, dtype in zip(prologue[5:], dtypes, strict=True)
+            )
+            scalars = map(Value, parameters[len(dtypes) :], types)
+            status, team = next(buffers), next(scalars).to(INDEX)
+            id, count, thread = (Value(ssa, INDEX) for ssa in prologue[:3])
+            arguments = [
+                None if type is None else next(buffers) if type in DTYPES else next(scalars).to(type)
+                for type in program.types
+            ]
+            program.kernel(GpuTask(id, count, thread, team, formats, is_vulkan), *arguments, **dict(program.options))
+            if is_vulkan:
+                _report_loop_limit(status, team)
+
+        return build_module(_skeleton(program.name, dtypes, types), body)
+
+
+def _report_loop_limit(status: Buffer, team: Value) -> None:
+    """Mesa's software driver lets a thread take 65,535 loop turns in all, then silently ends every loop after
+    one turn. So end with a loop that needs a few, and tell the host if it is cut short.
+    """
+    turns = (team & 2).to("i32") + 2
+    product = Variable(constant(1, "i32"))
+    for _ in loop(0, turns.to(INDEX)):
+        product.set(product * 2)
+    with when(product.differs(constant(1, "i32") << turns)):
+        memory.store(status, constant(1, "i32"))
+
+
+def _skeleton(name: str, dtypes: Sequence[str], scalars: Sequence[str]) -> str:
+    def each(text: str, separator: str = ", ") -> str:
+        return separator.join(text.format(i=i, element=element_of(dtype)) for i, dtype in enumerate(dtypes))
+
+    sized = "tensor<?xi8>{{%size{i}}}"
+    measure = "%size{i} = hal.buffer.length<%b{i} : !hal.buffer> : index\n"
+    return _SKELETON.format(
+        name=name,
+        threads=THREADS,
+        total=len(dtypes),
+        bindings=each("%b{i}: !stream.binding"),
+        buffers=each("%b{i}: !hal.buffer"),
+        scalars=", ".join(f"%s{i}: {type}" for i, type in enumerate(scalars)),
+        subspans=each(
+            "%m{i} = stream.binding.subspan %b{i}[%zero] : !stream.binding -> memref<?x{element}>{{%limit}}", "\n"
+        ),
+        imports=each(
+            measure + "%t{i} = hal.tensor.import %b{i} : !hal.buffer -> "
+            + sized,
+            "\n",
+        ),
+        operands=", ".join([each("%t{i}"), *(f"%s{i}" for i in range(len(scalars)))]),
+        types=", ".join([each(sized), *scalars]),
+        tensors=each("%t{i}{{%size{i}}}"),
+        exports=each(
+            "%e{i} = hal.tensor.export %after#{i} : "
+            + sized
+            + " -> !hal.buffer\nutil.optimization_barrier %e{i} : !hal.buffer",
+            "\n",
+        ),
+    )
