@@ -169,6 +169,27 @@ class GpuBackend(IreeBackend):
 _MAX_THREADS = 64  # in one of IREE's pools
 
 
-@opgauge.hookimpl
-def opgauge_backends() -> list[opgauge.Backend]:
+def _backends() -> list[IreeBackend]:
     return [CpuBackend(), GpuBackend("vulkan", ("vulkan",)), GpuBackend("cuda", CUDA_ARCHITECTURES)]
+
+
+@opgauge.hookimpl
+def opgauge_backends() -> Sequence[opgauge.Backend]:
+    return _backends()
+
+
+@opgauge.hookimpl
+def opgauge_file_types() -> Mapping[str, Callable[[Path, Mapping[str, str]], opgauge.Backend]]:
+    return {".mlir": _load_mlir}
+
+
+def _load_mlir(path: Path, options: Mapping[str, str]) -> opgauge.Backend:
+    """The option `on` names the backend that compiles and runs it, and the others are that backend's."""
+    if not cache.has_compiler():
+        raise SetupError("an MLIR file needs iree-base-compiler")
+    from opgauge_iree.mlir_file import MlirFile
+
+    hosts, others = {backend.name: backend for backend in _backends()}, dict(options)
+    if (name := others.pop("on", "iree-cpu")) not in hosts:
+        raise SetupError(f"an MLIR file can't run on {name!r}; it runs on: {', '.join(hosts)}")
+    return MlirFile(path, hosts[name].configure(others))

@@ -8,7 +8,7 @@ import importlib.metadata
 import importlib.util
 import os
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import platformdirs
@@ -17,7 +17,7 @@ from opgauge import SetupError, write_atomically
 from opgauge_iree.plan import Program
 from opgauge_iree.target import Target
 
-_FLAGS = ("--iree-input-type=none", "--iree-input-demote-f64-to-f32=false", "--mlir-disable-threading")
+_FLAGS = ("--iree-input-demote-f64-to-f32=false", "--mlir-disable-threading")
 _DIGEST_BYTES = 32
 
 
@@ -44,23 +44,27 @@ def unseal(stored: bytes) -> bytes | None:
 
 
 def compiled(target: Target, program: Program) -> bytes:
+    return cached(target, program.name, lambda: compile_module(target.module(program), target.flags))
+
+
+def cached(target: Target, name: str, make: Callable[[], bytes]) -> bytes:
     root = os.environ.get("OPGAUGE_CACHE_DIR") or platformdirs.user_cache_dir("opgauge")
-    path = Path(root) / "iree" / fingerprint() / target.name / f"{program.name}.vmfb"
+    path = Path(root) / "iree" / fingerprint() / target.name / f"{name}.vmfb"
     if binary := _read(path):
         return binary
     with _lock(path):
         if not (binary := _read(path)):
-            binary = compile_module(target.module(program), target.flags)
+            binary = make()
             with contextlib.suppress(SetupError):  # without a cache it is slower, not wrong
                 write_atomically(path, seal(binary))
     return binary
 
 
-def compile_module(source: str, flags: Sequence[str]) -> bytes:
+def compile_module(source: str, flags: Sequence[str], dialect: str = "none") -> bytes:
     """In a subprocess, since some inputs crash the compiler."""
     from iree.compiler.tools.binaries import find_tool
 
-    command = [find_tool("iree-compile"), "-", *_FLAGS, *flags]
+    command = [find_tool("iree-compile"), "-", f"--iree-input-type={dialect}", *_FLAGS, *flags]
     done = subprocess.run(command, input=source.encode(), capture_output=True, check=False)
     if done.returncode:
         raise RuntimeError(f"iree-compile failed: {done.stderr.decode(errors='replace')[:1500]}")

@@ -2,9 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from opgauge import DType, Inputs, Kernel
 from opgauge_iree.plan import Plan, Program
+
+if TYPE_CHECKING:
+    from opgauge_iree.runtime import Runtime
 
 
 class Target(ABC):
@@ -33,6 +37,10 @@ class Device(ABC):
 
     target: Target
     description: str
+
+    @property
+    @abstractmethod
+    def runtime(self) -> "Runtime": ...
 
     def check_dtype(self, dtype: DType) -> None:  # noqa: B027 - most devices have every type
         """NotImplementedError, with the reason, if the device lacks it."""

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from opgauge.adapters.tensors import TensorBackend, TensorKernel
     from opgauge.backend import Backend, FunctionBackend, Kernel
     from opgauge.direct import kernel
     from opgauge.dtypes import DTYPES, Array, DType, round_to
@@ -31,6 +32,8 @@ __all__ = [
     "Operation",
     "Reference",
     "SetupError",
+    "TensorBackend",
+    "TensorKernel",
     "cpu_count",
     "cpu_name",
     "evaluate_reference",
@@ -51,6 +54,7 @@ _HOMES = (
     "judge.reference",
     "judge.summation",
     "judge.distortion",
+    "adapters.tensors",
     "direct",
 )
 

@@ -50,6 +50,7 @@ class Backend:
     default = False  # whether it runs when no backend is named
     on_host = True  # whether its kernels use this machine's CPUs and memory
     expected_failures: Path | None = None  # its owner's file of known failures
+    variants: tuple[str, ...] = ()  # the values of its option `variant`, which an audit tries one by one
 
     def configure(self, options: Mapping[str, str]) -> "Backend":
         """This backend with the options of `NAME:key=value,...`."""

@@ -1,6 +1,6 @@
 """The hooks that a plugin can implement. It registers its module under the entry-point group `opgauge`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,3 +21,8 @@ def opgauge_backends() -> "Iterable[Backend]":  # type: ignore[empty-body]
 @hookspec
 def opgauge_specs() -> Iterable[Path]:  # type: ignore[empty-body]
     """Return the plugin's folders of specs."""
+
+
+@hookspec
+def opgauge_file_types() -> "Mapping[str, Callable[[Path, Mapping[str, str]], Backend]]":  # type: ignore[empty-body]
+    """Map file suffixes, such as ".cu", to functions that make a backend from such a file and its options."""

@@ -1,6 +1,6 @@
 """Finds plugins, and turns the name of a backend into the backend. This imports the code under test."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
@@ -9,12 +9,20 @@ from typing import Any, Protocol
 import pluggy
 
 from opgauge import hooks
+from opgauge.adapters.kernel_file import load_kernel_file
+from opgauge.adapters.shared_library import load_shared_library
 from opgauge.backend import Backend
 from opgauge.errors import SetupError, unknown
-from opgauge.kernel_file import load_kernel_file
 from opgauge.spec.functions import describe_exception
 from opgauge.spec.model import Operation
 from opgauge.spec.reader import load_specs
+
+_FileReader = Callable[[Path, Mapping[str, str]], Backend]
+_FILE_TYPES: dict[str, _FileReader] = {
+    ".py": load_kernel_file,
+    ".yaml": load_shared_library,
+    ".yml": load_shared_library,
+}
 
 
 @dataclass(frozen=True)
@@ -24,6 +32,7 @@ class Plugin:
     entry: EntryPoint
     backends: dict[str, bool] = field(default_factory=dict)  # name -> whether it runs by default
     specs: tuple[Path, ...] = ()
+    suffixes: tuple[str, ...] = ()
     error: str | None = None
 
 
@@ -42,7 +51,7 @@ def _call_hook(entry: EntryPoint, hook: str) -> Iterator[Any]:
     if not any(caller.get_hookimpls() for caller in vars(manager.hook).values()):
         raise SetupError("it implements no hook; is @opgauge.hookimpl missing?")
     for result in getattr(manager.hook, hook)():
-        yield from [result] if isinstance(result, Backend | Path | str) else result
+        yield from [result] if isinstance(result, Backend | Path | str | Mapping) else result
 
 
 def _backends(entry: EntryPoint) -> dict[str, Backend]:
@@ -54,10 +63,14 @@ def _backends(entry: EntryPoint) -> dict[str, Backend]:
     return backends
 
 
+def _file_types(entry: EntryPoint) -> dict[str, _FileReader]:
+    return {suffix: read for types in _call_hook(entry, "opgauge_file_types") for suffix, read in types.items()}
+
+
 def inspect(entry: EntryPoint) -> Plugin:
     try:
         backends = {str(name): bool(backend.default) for name, backend in _backends(entry).items()}
-        return Plugin(entry, backends, tuple(map(Path, _call_hook(entry, "opgauge_specs"))))
+        return Plugin(entry, backends, tuple(map(Path, _call_hook(entry, "opgauge_specs"))), tuple(_file_types(entry)))
     except (Exception, SystemExit) as error:
         return Plugin(entry, error=describe_exception(error))
 
@@ -97,7 +110,8 @@ class NamedSource:
     """A plugin's backend or a kernel file, with its options."""
 
     name: str
-    origin: EntryPoint | Path
+    entry: EntryPoint | None  # of the plugin that has it, or that reads its kind of file
+    path: Path | None
     options: tuple[tuple[str, str], ...] = ()
 
     @property
@@ -106,15 +120,23 @@ class NamedSource:
 
     @property
     def argument(self) -> str:
-        return (str(self.origin) if isinstance(self.origin, Path) else self.name) + self._options_text
+        return str(self.path or self.name) + self._options_text
 
     @property
     def _options_text(self) -> str:
         return ":" * bool(self.options) + ",".join(f"{key}={value}" for key, value in self.options)
 
     def load(self) -> Backend:
-        backend = load_kernel_file(self.origin) if isinstance(self.origin, Path) else _backends(self.origin)[self.name]
-        return backend.configure(dict(self.options)) if self.options else backend
+        options = dict(self.options)
+        if self.path is None:
+            assert self.entry
+            backend = _backends(self.entry)[self.name]
+            return backend.configure(options) if options else backend
+        readers = _file_types(self.entry) if self.entry else _FILE_TYPES
+        backend = readers[self.path.suffix.lower()](self.path, options)
+        if (beside := self.path.with_suffix(".expected.yaml")).exists():
+            backend.expected_failures = beside
+        return backend
 
 
 def find_backend(text: str, plugins: Sequence[Plugin]) -> NamedSource:
@@ -125,11 +147,17 @@ def find_backend(text: str, plugins: Sequence[Plugin]) -> NamedSource:
     options = tuple(sorted((key, value) for key, _, value in (o.partition("=") for o in rest.split(",") if o)))
     for plugin in plugins:
         if name in plugin.backends:
-            return NamedSource(name, plugin.entry, options)
+            return NamedSource(name, plugin.entry, None, options)
     if (path := Path(name).expanduser()).suffix or "/" in name:
         if not path.is_file():
             raise SetupError(f"{name}: no such kernel file")
-        return NamedSource(path.stem, path.absolute(), options)
+        readers = {suffix: p.entry for p in reversed(plugins) for suffix in p.suffixes} | dict.fromkeys(_FILE_TYPES)
+        if path.suffix.lower() not in readers:
+            raise SetupError(
+                f"{name}: a backend's file ends in one of {', '.join(sorted(readers))}; "
+                "a shared library is named in a YAML mapping"
+            )
+        return NamedSource(path.stem, readers[path.suffix.lower()], path.absolute(), options)
     message = unknown("backend", name, [name for plugin in plugins for name in plugin.backends]) + ", or a file"
     broken = [f"\nthe plugin {plugin.entry.name} is broken: {plugin.error}" for plugin in plugins if plugin.error]
     raise SetupError(message + "".join(broken))

@@ -79,6 +79,7 @@ cases:
 unaudited:
   nan_lost: NaN is not specified.
 
+flops: 2 * m * n * d  # as a matrix product would need
 benchmarks:
   many_queries: {queries: [1000, 128], n: 100000, k: 10, metric: l2, T: float32, sample: {m: 8}}
   few_queries: {queries: [4, 128], n: 100000, k: 100, metric: inner_product, T: float32}

@@ -62,6 +62,7 @@ cases:
     gates: {distances: {min_snr_bits: 18.7}}
   extreme: {use: extreme_data, suite: extreme, p: 2}
 
+flops: 2 * m * n * d  # as a matrix product would need
 benchmarks:
   medium: {queries: [256, 128], n: 4096, T: float32, sample: {m: 16}}
   narrow: {queries: [256, 128], n: 4096, T: [float16, bfloat16], metric: l2, sample: {m: 16}}

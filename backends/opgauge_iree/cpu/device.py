@@ -13,7 +13,7 @@ import numpy as np
 from opgauge import Array, Inputs, Kernel, cpu_name
 from opgauge_iree.cpu.target import CpuTarget
 from opgauge_iree.plan import Launch, Plan, Program, Slot
-from opgauge_iree.runtime import Invoke, Runtime
+from opgauge_iree.runtime import NO_RESULTS, Invoke, Runtime
 from opgauge_iree.target import Binaries, Device
 
 _ALIGNMENT = 64
@@ -48,7 +48,7 @@ def _runtime(threads: int, process: int) -> tuple[Runtime, Any]:
     """The calling thread or a pool, with the anchor that dispatches take. A forked process needs a new pool."""
     rt.flags.parse_flags(f"--task_topology_group_count={threads}")
     driver = rt._binding.create_hal_driver("local-task" if threads > 1 else "local-sync")  # not the cached one
-    runtime = Runtime(driver.create_default_device())
+    runtime = Runtime(driver.create_default_device(), shares_memory=True)
     return runtime, runtime.allocate(_ALIGNMENT).ref
 
 
@@ -57,6 +57,10 @@ class CpuDevice(Device):
         self.target, self.threads, self.binaries = target, target.threads, binaries
         self.description = f"{cpu_name()}, {target.name}, {target.threads} thread{'s' * (target.threads > 1)}"
         self._functions: dict[tuple[Program, Runtime], Invoke] = {}
+
+    @property
+    def runtime(self) -> Runtime:
+        return _runtime(self.threads, os.getpid())[0]
 
     def load(self, plan: Plan) -> Kernel:
         return _CpuKernel(self, plan)
@@ -109,5 +113,5 @@ class _CpuKernel(Kernel):
 
     def call(self, arguments: Any) -> Any:
         for invoke, values in arguments[0]:
-            invoke(values)
+            invoke(values, NO_RESULTS)
         return arguments[1]

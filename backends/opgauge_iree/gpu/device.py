@@ -11,12 +11,10 @@ from opgauge import Array, DType, Inputs, Kernel
 from opgauge_iree.gpu.discovery import Found
 from opgauge_iree.gpu.target import GpuTarget
 from opgauge_iree.plan import Launch, Plan, Program, Slot
-from opgauge_iree.runtime import Invoke, Runtime
+from opgauge_iree.runtime import NO_RESULTS, Invoke, Runtime, push_number
 from opgauge_iree.target import Binaries, Device
 
 _MAX_BYTES = 2**31 - 1  # offsets are 32-bit
-_STAGING = int(rt.MemoryType.HOST_LOCAL) | int(rt.MemoryType.DEVICE_VISIBLE)
-_SHARED = int(rt.MemoryType.DEVICE_LOCAL) | int(rt.MemoryType.HOST_VISIBLE) | int(rt.MemoryType.HOST_COHERENT)
 
 
 def _span(slot: Slot) -> int:
@@ -25,18 +23,18 @@ def _span(slot: Slot) -> int:
     return (last + 1) * slot.itemsize if slot.size else 0
 
 
-def _padded(slot: Slot) -> int:
-    return max(-(-_span(slot) // 4), 1) * 4  # transfers move whole words
-
-
 class GpuDevice(Device):
     def __init__(self, found: Found, target: GpuTarget, binaries: Binaries) -> None:
         self.found, self.target, self.binaries = found, target, binaries
-        self.runtime = Runtime(rt.get_driver(found.driver).create_device(found.id))
+        self._runtime = Runtime(rt.get_driver(found.driver).create_device(found.id), found.shares_memory)
         self.description = (
             f"{found.name.partition(' (llvmpipe Mesa')[0]}, {target.name}" + ", a software device" * found.is_software
         )
         self._functions: dict[Program, Invoke] = {}
+
+    @property
+    def runtime(self) -> Runtime:
+        return self._runtime
 
     def check_dtype(self, dtype: DType) -> None:
         if feature := self.found.lacks(dtype.itemsize):
@@ -59,38 +57,6 @@ class GpuDevice(Device):
                 raise NotImplementedError(f"{slot.name} takes {_span(slot):,} bytes; on a GPU the limit is 2 GiB")
         return _GpuKernel(self, plan)
 
-    def allocate(self, slot: Slot) -> Any:
-        return self._mappable(_SHARED, slot) if self.found.shares_memory else self.runtime.allocate(_padded(slot))
-
-    def send(self, slot: Slot, array: Array) -> Any:
-        buffer = self.allocate(slot)
-        staging = buffer if self.found.shares_memory else self._mappable(_STAGING, slot)
-        self._map(staging, slot, array)[...] = array
-        if staging is not buffer:
-            self._copy(staging, buffer)
-        return buffer
-
-    def fetch(self, buffer: Any, slot: Slot, array: Array) -> None:
-        """Gaps between the array's rows stay untouched."""
-        staging = buffer if self.found.shares_memory else self._mappable(_STAGING, slot)
-        if staging is not buffer:
-            self._copy(buffer, staging)
-        array[...] = self._map(staging, slot, array)
-
-    def _mappable(self, memory: int, slot: Slot) -> Any:
-        usage = int(rt.BufferUsage.DEFAULT) | int(rt.BufferUsage.MAPPING)
-        return self.runtime.device.allocator.allocate_buffer(memory, usage, _padded(slot))
-
-    def _map(self, staging: Any, slot: Slot, like: Array) -> Array:
-        raw = staging.map().asarray((_padded(slot),), np.dtype(np.uint8))
-        return np.ndarray(like.shape, like.dtype, raw, strides=like.strides if like.size else None)
-
-    def _copy(self, source: Any, target: Any) -> None:
-        semaphore = self.runtime.device.create_semaphore(0)
-        done = rt.HalFence.create_at(semaphore, 1)
-        self.runtime.device.queue_copy(source, target, rt.HalFence.create_at(semaphore, 0), done)
-        done.wait()
-
 
 @dataclass
 class _Resident:
@@ -108,33 +74,33 @@ class _GpuKernel(Kernel):
         self.functions = [device.function(launch.program) for launch in plan.launches]
 
     def upload(self, inputs: Inputs, out: Sequence[Array]) -> _Resident:
-        device, plan = self.device, self.plan
+        runtime, plan = self.device.runtime, self.plan
         if not plan.launches:
             return _Resident({}, [], out)
-        sent = [(slot, array) for slot, array in zip(plan.arrays, inputs, strict=False) if slot and array is not None]
-        buffers = {
-            slot.index: device.send(slot, array)
-            for slot, array in (*sent, *plan.constants, (_STATUS, np.zeros(1, np.int32)))
+        sent = {i: array for i, array in enumerate(inputs) if array is not None} | {
+            _STATUS.index: np.zeros(1, np.int32)
         }
+        sent |= {slot.index: array for slot, array in plan.constants}
+        buffers = {index: runtime.send(array) for index, array in sent.items()}
         for slot in (*plan.arrays[len(inputs) :], *plan.scratches):
             if slot:
-                buffers[slot.index] = device.allocate(slot)
+                buffers[slot.index] = runtime.allocate(_span(slot))
         calls = [(f, _arguments(launch, buffers)) for f, launch in zip(self.functions, plan.launches, strict=True)]
         return _Resident(buffers, calls, out)
 
     def call(self, arguments: _Resident) -> _Resident:
         for invoke, values in arguments.calls:
-            invoke(values)
+            invoke(values, NO_RESULTS)
         return arguments
 
     def download(self, results: _Resident) -> tuple[Array, ...]:
         if results.calls:
-            self.device.fetch(results.buffers[_STATUS.index], _STATUS, status := np.zeros(1, np.int32))
+            self.device.runtime.fetch(results.buffers[_STATUS.index], status := np.zeros(1, np.int32))
             if status[0]:
                 raise NotImplementedError(f"this size needs more loop turns than {self.device.found.name} allows")
             for slot, array in zip(self.plan.arrays[-len(results.out) :], results.out, strict=True):
                 if slot:
-                    self.device.fetch(results.buffers[slot.index], slot, array)
+                    self.device.runtime.fetch(results.buffers[slot.index], array)
         return tuple(results.out)
 
 
@@ -145,5 +111,5 @@ def _arguments(launch: Launch, buffers: dict[int, Any]) -> Any:
             arguments.push_ref(buffers[slot.index].ref)
     for scalar in (*launch.grid, *launch.arguments):
         if not isinstance(scalar, Slot):
-            (arguments.push_float if isinstance(scalar, float) else arguments.push_int)(scalar)
+            push_number(arguments, scalar)
     return arguments

@@ -48,28 +48,29 @@ class GpuPlan(Plan):
     def search(self, metric: str, p: float, queries: Slot, vectors: Slot, out: Slot, indices: Slot) -> None:
         (m, d), n, k, sign = queries.shape, vectors.shape[0], out.shape[1], float(METRICS[metric].sign)
         height, width = search_tile(self.device_bytes, m, n, d, out.itemsize)
-        most = n if n <= _SORTED_OUTRIGHT else min(k, n)
         tile = self.scratch("float32", height * width)
-        best, spare = (self.scratch("int32", 2 * height * most) for _ in range(2))
-        self._operands(queries, vectors)  # even if there are no vectors to measure
+        best, spare = (self.scratch("int32", 2 * height * min(k, n)) for _ in range(2))
         for top in range(0, m, max(height, 1)):
-            rows, had = range(m)[top : top + height], 0
-            for start in range(0, n, max(width, 1)):
-                columns = range(n)[start : start + width]
-                keep, whole = min(had + len(columns), most), self.grid(len(rows), THREADS, 0)
-                self._measure(metric, p, queries, vectors, tile, rows, columns)
-                self.launch(merge_tile, whole, tile, best, spare, len(rows), len(columns), start, had, keep, sign)
-                best, spare, had = spare, best, keep
+            rows = range(m)[top : top + height]
+            if n <= _SORTED_OUTRIGHT:
+                self._measure(metric, p, queries, vectors, tile, rows, range(n))
+                candidates, had = tile, n
+            else:
+                had = 0
+                for start in range(0, n, width):
+                    columns = range(n)[start : start + width]
+                    keep, grid = min(had + len(columns), k), self.grid(len(rows), THREADS, 0)
+                    self._measure(metric, p, queries, vectors, tile, rows, columns)
+                    self.launch(merge_tile, grid, tile, best, spare, len(rows), len(columns), start, had, keep, sign)
+                    best, spare, had = spare, best, keep
+                candidates = best
             grid, halves = self.elementwise_grid(len(rows), max(had, k)), replace(indices, dtype="int32")
-            self.launch(sort_best, grid, best, out, halves, top, len(rows), had, k, sign)
-
-    def _operands(self, queries: Slot, vectors: Slot) -> list[Slot | int]:
-        strides = (self.strides(queries)[0], *self.strides(vectors, column_major=True))
-        return [queries, vectors, *strides, queries.shape[1]]
+            self.launch(sort_best, grid, candidates, out, halves, top, len(rows), had, k, sign)
 
     def _measure(
         self, metric: str, p: float, queries: Slot, vectors: Slot, out: Slot, rows: range, columns: range
     ) -> None:
         grid = self.grid(-(-len(rows) // ROWS) * -(-len(columns) // COLUMNS), THREADS, 0)
         part = (rows.start, len(rows), columns.start, len(columns))
-        self.launch(distance_tiles, grid, out, *part, p, *self._operands(queries, vectors), metric=metric)
+        strides = (self.strides(queries)[0], *self.strides(vectors, column_major=True))
+        self.launch(distance_tiles, grid, out, *part, p, queries, vectors, *strides, queries.shape[1], metric=metric)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 from opgauge_iree.gpu import memory
 from opgauge_iree.gpu.task import THREADS, GpuTask
-from opgauge_iree.ir.control import Variable, loop, repeat_while, when
+from opgauge_iree.ir.control import Variable, assign, loop, repeat_while, when
 from opgauge_iree.ir.task import Buffer
 from opgauge_iree.ir.values import INDEX, Value, constant, maximum, select
 from opgauge_iree.kernels.distances import NO_KEY, neighbour, to_key
@@ -17,6 +17,14 @@ _SIGN_BIT = 1 << 31
 _BINS, _GROUP = 256, 16
 
 Candidates = Callable[[], Iterator[tuple[Value, Value]]]
+
+
+def _measured(distances: Buffer, at: Value, first: Value | int, sign: Value) -> tuple[Value, Value]:
+    return to_key(memory.load(distances + at) * sign), (first + at).to("i32")
+
+
+def _kept(pairs: Buffer, at: Value) -> tuple[Value, Value]:
+    return memory.load(pairs + 2 * at), memory.load(pairs + (2 * at + 1))
 
 
 def merge_tile(
@@ -36,10 +44,10 @@ def merge_tile(
     for row in task.items(rows):
 
         def candidates(row: Value = row) -> Iterator[tuple[Value, Value]]:
-            for at in loop(task.thread, columns, THREADS):
-                yield to_key(memory.load(tile + (row * columns + at)) * sign), (first + at).to("i32")
-            for at in loop(row * had + task.thread, (row + 1) * had, THREADS):
-                yield memory.load(before + 2 * at), memory.load(before + (2 * at + 1))
+            for at in task.positions(columns):
+                yield _measured(tile + row * columns, at, first, sign)
+            for at in task.positions(had):
+                yield _kept(before, row * had + at)
 
         task.write(written, constant(0, "i32"))
         memory.barrier()
@@ -113,17 +121,25 @@ def sort_best(
     k: Value,
     sign: Value,
 ) -> None:
-    """Each thread counts the candidates ahead of its own, which is its place. `indices` is seen as 32-bit halves."""
+    """Each thread counts the candidates ahead of its own, which is its place.
+
+    `best` is what `merge_tile` left, or else a whole row of distances. `indices` is seen as 32-bit halves.
+    """
+
+    def candidate(row: Value, at: Value) -> tuple[Value, Value]:
+        if best.dtype == "float32":
+            return _measured(best + row * count, at, 0, sign)
+        return _kept(best, row * count + at)
+
     for row, strip in task.elements(rows, maximum(count, k)):
-        own, candidates = strip.positions(), best + 2 * row * count
+        own = strip.positions()
         key, index, place = Variable(constant(NO_KEY, "i32")), Variable(constant(0, "i32")), Variable(own)
         with when(own < count):
-            key.set(memory.load(candidates + 2 * own))
-            index.set(memory.load(candidates + (2 * own + 1)))
-            place.set(0)
+            assign([key, index, place], [*candidate(row, own), constant(0, INDEX)])
             for at in loop(0, count):
-                other_key, other_index = memory.load(candidates + 2 * at), memory.load(candidates + (2 * at + 1))
-                place.set(select((other_key < key) | (other_key.equals(key) & (other_index < index)), place + 1, place))
+                other_key, other_index = candidate(row, at)
+                is_ahead = (other_key < key) | (other_key.equals(key) & (other_index < index))
+                place.set(select(is_ahead, place + 1, place))
         distance, found = neighbour(key, index, sign)
         with when(place < k):
             at = (first + row) * k + place

@@ -121,8 +121,7 @@ def _skeleton(name: str, dtypes: Sequence[str], scalars: Sequence[str]) -> str:
             "%m{i} = stream.binding.subspan %b{i}[%zero] : !stream.binding -> memref<?x{element}>{{%limit}}", "\n"
         ),
         imports=each(
-            measure + "%t{i} = hal.tensor.import %b{i} : !hal.buffer -> "
-            + sized,
+            measure + "%t{i} = hal.tensor.import %b{i} : !hal.buffer -> " + sized,
             "\n",
         ),
         operands=", ".join([each("%t{i}"), *(f"%s{i}" for i in range(len(scalars)))]),

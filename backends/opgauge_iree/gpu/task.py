@@ -78,6 +78,12 @@ class GpuTask(Task):
         for position in loop(start, stop, self.team):
             yield GpuStrip(position, self.lane, stop)
 
+    def positions(self, count: Value) -> Iterator[Value]:
+        """Each thread's own share of `count` positions. All make the same turns, and some sit the last one out."""
+        for start in loop(0, count, self.team):
+            with when(start + self.lane < count):
+                yield start + self.lane
+
     def varying(self, value: Operand, element: str = "f32") -> Value:
         return as_value(value, element)
 

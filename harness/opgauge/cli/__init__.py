@@ -9,7 +9,7 @@ import traceback
 
 import typer
 
-from opgauge.cli import audit, compare, compile, listing, replay, run
+from opgauge.cli import audit, compare, compile, listing, new, replay, run
 from opgauge.errors import SetupError
 
 _GRACE_SECONDS = 3
@@ -30,6 +30,7 @@ app.command("compare")(compare.compare)
 app.command("replay")(replay.replay)
 app.command("audit")(audit.audit)
 app.command("compile")(compile.compile)
+app.command("new")(new.new)
 
 
 def _interrupt_on(*signals: signal.Signals) -> None:

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import mmap
+from typing import Any
 
 import numpy as np
 
@@ -26,8 +27,22 @@ def _geometry(layout: Layout, gap: int) -> tuple[Shape, int]:
     return strides, item * (math.prod(padded) - (gap if shape else 0)) if math.prod(shape) else 0
 
 
+class _Arena(np.ndarray[Any, Any]):
+    """Marks the bytes of an array together with its guards."""
+
+
+def surroundings(array: Array) -> tuple[Array, int] | None:
+    """If the array is one of ours: its memory, guards included, and where in that it starts."""
+    base = array.base
+    while isinstance(base, np.ndarray) and not isinstance(base, _Arena):
+        base = base.base
+    return (np.asarray(base), array.ctypes.data - base.ctypes.data) if isinstance(base, _Arena) else None
+
+
 def _view(memory: Array, layout: Layout, start: int, strides: Shape) -> Array:
-    return np.ndarray(layout.shape, layout.dtype, memory, start, strides if 0 not in layout.shape else None)
+    return np.ndarray(
+        layout.shape, layout.dtype, memory.view(_Arena), start, strides if 0 not in layout.shape else None
+    )
 
 
 class Guarded:

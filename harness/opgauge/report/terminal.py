@@ -37,7 +37,7 @@ def table(header: Sequence[str], rows: Sequence[Sequence[Cell]], left: int = 1) 
 
 
 @contextlib.contextmanager
-def progress(total: int) -> Iterator[Callable[[str, bool], None]]:
+def progress(total: int, animated: bool = True) -> Iterator[Callable[[str, bool], None]]:
     """A bar, if someone is watching. Gives a function to call with each finished item and whether it failed."""
     console = Console(stderr=True)
     if not console.is_terminal:
@@ -46,13 +46,18 @@ def progress(total: int) -> Iterator[Callable[[str, bool], None]]:
     from rich import progress as bars
 
     columns = (bars.BarColumn(24), bars.MofNCompleteColumn(), bars.TextColumn("{task.description}", markup=False))
-    with bars.Progress(bars.SpinnerColumn(), *columns, console=console, transient=True) as bar:
+    with bars.Progress(bars.SpinnerColumn(), *columns, console=console, transient=True, auto_refresh=animated) as bar:
         task, failures = bar.add_task("", total=total), 0
 
         def advance(name: str, failed: bool) -> None:
             nonlocal failures
             failures += failed
-            bar.update(task, advance=1, description=printable(name) + f"  {failures} failed" * bool(failures))
+            bar.update(
+                task,
+                advance=1,
+                description=printable(name) + f"  {failures} failed" * bool(failures),
+                refresh=not animated,
+            )
 
         yield advance
 

@@ -32,7 +32,7 @@ class Catalog:
         return cls(found, operations)
 
     def backends(
-        self, names: Sequence[str], ops: Sequence[Operation], required: bool = True
+        self, names: Sequence[str], ops: Sequence[Operation], required: bool = True, timed: bool = False
     ) -> dict[Source, Description]:
         """The named backends, or the default ones. Only those asked for by name must be available."""
         sources: dict[Source, bool] = {}
@@ -42,7 +42,8 @@ class Catalog:
                 sources = {plugins.find_backend(n, self.plugins): False for n in offered} | sources
             else:
                 sources[plugins.find_backend(name, self.plugins)] = required
-        return describe(sources, ops)
+        found = describe(sources, ops)
+        return {source: d for source, d in found.items() if sources[source] or d.worth_timing or not timed}
 
 
 def describe(sources: dict[Source, bool], ops: Sequence[Operation]) -> dict[Source, Description]:

@@ -14,7 +14,6 @@ from opgauge.dtypes import Array
 from opgauge.errors import SetupError
 from opgauge.judge.guards import POISONS, Guarded, fenced
 from opgauge.judge.verdict import Fault
-from opgauge.kernel_file import KernelFile
 from opgauge.plugins import Source
 from opgauge.spec.functions import describe_exception
 from opgauge.spec.model import Attributes, Inputs, Layout, Operation, layouts_of
@@ -63,9 +62,12 @@ class Executor:
             if reason := self.backend.unavailable():
                 return Description(str(reason))
             names = tuple(op.name for op in ops if self.backend.supports(op))
-            variants = tuple(self.backend.variants()) if isinstance(self.backend, KernelFile) else ()
             known = self.backend.expected_failures
-            return Description(None, str(self.backend.device()), names, Path(known) if known else None, variants)
+            return Description(
+                None, str(self.backend.device()), names, Path(known) if known else None, self.backend.variants
+            )
+        except SetupError as error:
+            return Description(str(error))
         except (Exception, SystemExit) as error:
             return Description(describe_exception(error))
 

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Generator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from opgauge.cases.expand import benchmarks_of, cases_of
@@ -17,6 +17,7 @@ from opgauge.run.catalog import Catalog
 from opgauge.run.executor import Description
 from opgauge.run.results import Result
 from opgauge.run.scheduler import Unit, execute
+from opgauge.spec.document import Node, parse
 from opgauge.spec.model import Operation
 from opgauge.spec.overrides import Override, load_overrides
 
@@ -35,6 +36,7 @@ class Request:
     timeout: float = DEFAULT_TIMEOUT
     expected: Sequence[Path] = ()
     tolerances: Path | None = None
+    workloads: Sequence[str] = ()  # as YAML, in place of the spec's benchmarks
 
 
 class Plan:
@@ -48,7 +50,13 @@ class Plan:
         if request.tolerances:
             operations, overrides = load_overrides(request.tolerances, operations)
         chosen = choose_operations(operations, request.ops)
-        self.backends: dict[Source, Description] = self.catalog.backends(request.backends, chosen)
+        if request.workloads:
+            if len(chosen) != 1:
+                raise SetupError("--workload needs exactly one --op")
+            chosen = [_with_workloads(chosen[0], request.workloads)]
+        self.backends: dict[Source, Description] = self.catalog.backends(
+            request.backends, chosen, timed=request.suite == "benchmark"
+        )
         self.ops = [op for op in chosen if any(op.name in found.ops for found in self.backends.values())]
         self.overrides = [override for override in overrides if any(op.name == override.op for op in self.ops)]
 
@@ -105,3 +113,10 @@ class Plan:
             left_out = [name for name in self.catalog.operations if all(op.name != name for op in self.ops)]
             notices += expected.unmatched(entries, ids, left_out)
         return notices
+
+
+def _with_workloads(op: Operation, texts: Sequence[str]) -> Operation:
+    groups = {f"own{i + 1}": text for i, text in enumerate(texts)}
+    section = {name: replace(parse(text.encode(), "--workload"), key=name) for name, text in groups.items()}
+    fields = op.document.mapping() | {"benchmarks": Node(section, op.document.place)}
+    return replace(op, document=replace(op.document, value=fields))

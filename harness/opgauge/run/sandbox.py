@@ -20,7 +20,7 @@ class Sandbox:
     def __init__(self, source: Source, timeout: float) -> None:
         self.source, self.timeout = source, timeout
         self.printed = ""  # by the last trial
-        self._worker: Worker[Executor] | None = None
+        self.worker: Worker[Executor] | None = None
         self._ops: dict[str, Operation] = {}
         self._loaded_memory = 0
 
@@ -33,7 +33,7 @@ class Sandbox:
             self.close()
 
     def exercise(self, op: Operation, trial: Trial) -> Observation:
-        used = self._worker is not None
+        used = self.worker is not None
         observation = self._attempt(op, trial, fence=True)
         fault = observation.fault
         if fault and fault.kind == "memory" and used:  # earlier cases may have filled its caches
@@ -47,18 +47,18 @@ class Sandbox:
         return observation
 
     def close(self) -> None:
-        if self._worker:
-            self._worker.close()
-        self._worker, self._ops = None, {}
+        if self.worker:
+            self.worker.close()
+        self.worker, self._ops = None, {}
 
     def _start(self) -> Worker[Executor]:
-        if self._worker is None:
+        if self.worker is None:
             try:
-                self._worker = Worker(functools.partial(Executor, self.source), max(LOAD_SECONDS, self.timeout))
+                self.worker = Worker(functools.partial(Executor, self.source), max(LOAD_SECONDS, self.timeout))
             except WorkerLost as lost:
                 raise SetupError(f"the backend {self.source.label} can't be loaded: {lost}") from None
-            self._loaded_memory = self._worker.memory
-        return self._worker
+            self._loaded_memory = self.worker.memory
+        return self.worker
 
     def _attempt(self, op: Operation, trial: Trial, fence: bool) -> Observation:
         worker = self._start()

@@ -1,8 +1,9 @@
 """Runs cases and gives verdicts, in a process that never loads a kernel. Every front goes through this."""
 
+import contextlib
 import functools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -96,12 +97,18 @@ class Session:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.release(list(self._sandboxes))
+        for sandbox in self._sandboxes.values():
+            sandbox.close()
 
-    def release(self, backends: Sequence[Source]) -> None:
-        for backend in backends:
-            if sandbox := self._sandboxes.pop(backend, None):
-                sandbox.close()
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Keep the workers off the CPUs while something else is timed."""
+        workers = [sandbox.worker for sandbox in self._sandboxes.values() if sandbox.worker]
+        for worker in workers:
+            worker.pause()
+        yield
+        for worker in workers:
+            worker.resume()
 
     def sandbox(self, backend: Source) -> Sandbox:
         if backend not in self._sandboxes:

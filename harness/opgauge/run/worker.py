@@ -82,6 +82,14 @@ class Worker(Generic[T]):
             return int(self._process.memory_info().rss)
         return 0
 
+    def pause(self) -> None:
+        with contextlib.suppress(psutil.Error):
+            self._process.suspend()
+
+    def resume(self) -> None:
+        with contextlib.suppress(psutil.Error):
+            self._process.resume()
+
     def kill(self) -> None:
         """Safe from any thread: a call in progress raises WorkerLost."""
         with contextlib.suppress(OSError):

@@ -44,6 +44,11 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "max": max,
     "min": min,
     "rank": len,
+    "product": math.prod,
+    "product_before": lambda dims, axis: math.prod(dims[:axis]),
+    "size_at": operator.getitem,
+    "product_after": lambda dims, axis: math.prod(dims[axis:][1:]),
+    "position": lambda value, values: values.index(value),
     "float32": to_float32,
     "is_positive_normal": lambda value: 2.0**-126 <= to_float32(value) < math.inf,
     "dtype": str,  # an input's name stands for the name of its dtype

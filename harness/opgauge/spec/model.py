@@ -167,6 +167,7 @@ class Operation:
     attributes: Mapping[str, Attribute]
     outputs: tuple[Output, ...]
     refusals: tuple[Refusal, ...]
+    flops: Expression | None  # floating-point operations in a call, where arithmetic is its limit
     document: Node
     source: bytes
     overrides: Node | None = None  # a project's tolerances, where they replace the spec's

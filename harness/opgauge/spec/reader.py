@@ -54,7 +54,7 @@ def read_spec(source: bytes, file: str) -> Operation:
     document = parse(source, file).versioned(FORMAT)
     fields = document.fields(
         ("format", "op", "reference", "inputs", "outputs", "cases"),
-        ("summary", "dtypes", "attributes", "defaults", "refusals", "benchmarks", "unaudited"),
+        ("summary", "dtypes", "attributes", "defaults", "refusals", "benchmarks", "flops", "unaudited"),
     )
     names = _Names()
     dtypes = {names.add(n, "dtype variable"): _dtypes(n) for n in _section(fields, "dtypes")}
@@ -80,6 +80,7 @@ def read_spec(source: bytes, file: str) -> Operation:
         attributes=attributes,
         outputs=(),
         refusals=tuple(_refusal(node, names) for node in _section(fields, "refusals")),
+        flops=_condition(fields, "flops", names),
         document=document,
         source=source,
     )

@@ -1,0 +1,64 @@
+"""Faiss. It widens 16-bit inputs to float32 itself."""
+
+import functools
+import math
+from typing import Any
+
+import faiss
+import numpy as np
+
+from opgauge import Array, FunctionBackend, SetupError
+
+_METRICS = {
+    "inner_product": faiss.METRIC_INNER_PRODUCT,
+    "l1": faiss.METRIC_L1,
+    "l2": faiss.METRIC_L2,
+    "lp": faiss.METRIC_Lp,
+    "linf": faiss.METRIC_Linf,
+    "canberra": faiss.METRIC_Canberra,
+    "bray_curtis": faiss.METRIC_BrayCurtis,
+    "jensen_shannon": faiss.METRIC_JensenShannon,
+}
+
+
+def pairwise_distance(queries: Array, vectors: Array, *, metric: str, p: float = 0) -> Any:
+    return faiss.pairwise_distances(queries, vectors, _METRICS[metric], p)
+
+
+def knn(queries: Array, vectors: Array, *, k: int, metric: str, p: float = 0) -> Any:
+    return faiss.knn(queries, vectors, k, _METRICS[metric], p)
+
+
+def l2_normalize(x: Array, *, axis: int, epsilon: float) -> Array:
+    """Faiss normalizes rows in place, with no epsilon. One more component, its root, puts that inside the norm."""
+    moved = np.moveaxis(x, axis, -1)
+    rows = np.empty((*moved.shape[:-1], moved.shape[-1] + 1), np.float32)
+    rows[..., :-1], rows[..., -1] = moved, math.sqrt(epsilon)
+    faiss.normalize_L2(rows.reshape(-1, rows.shape[-1]))
+    return np.moveaxis(rows[..., :-1], -1, axis).astype(x.dtype, copy=False)
+
+
+def _on_gpu(
+    function: Any, resources: Any, queries: Array, vectors: Array, *, metric: str, p: float = 0, **k: int
+) -> Any:
+    if metric == "lp":
+        raise NotImplementedError("Faiss's Python functions pass no exponent to a GPU")
+    widened = [array.astype(np.float32, copy=False) for array in (queries, vectors)]
+    return function(resources, *widened, metric=_METRICS[metric], **k)
+
+
+class _Faiss(FunctionBackend):
+    def device(self) -> str:
+        return f"Faiss {faiss.__version__} on {'cpu' if self.on_host else 'cuda'}"
+
+
+def make_backend(device: str) -> FunctionBackend:
+    if device not in ("auto", "cpu", *["cuda"] * bool(faiss.get_num_gpus())):
+        raise SetupError(f"this Faiss has no device {device!r}")
+    if device == "cpu" or not faiss.get_num_gpus():
+        return _Faiss("faiss", {function.__name__: function for function in (pairwise_distance, knn, l2_normalize)})
+    resources = faiss.StandardGpuResources()
+    functions = {"pairwise_distance": faiss.pairwise_distance_gpu, "knn": faiss.knn_gpu}
+    backend = _Faiss("faiss", {name: functools.partial(_on_gpu, f, resources) for name, f in functions.items()})
+    backend.on_host = False
+    return backend

@@ -1,0 +1,94 @@
+"""PyTorch. Its distances take no 16-bit floats on a CPU, so those inputs are widened, which is exact."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opgauge import Attributes, DType, Kernel, Operation, TensorBackend, TensorKernel
+from opgauge_peers.padding import pad_neighbours
+
+
+def layer_norm(x: Tensor, scale: Tensor | None, bias: Tensor | None, *, epsilon: float) -> Tensor:
+    return torch.nn.functional.layer_norm(x, x.shape[-1:], scale, bias, epsilon)
+
+
+def l2_normalize(x: Tensor, *, axis: int, epsilon: float) -> Tensor:
+    """The two kernels of `functional.normalize`, with epsilon inside the root in place of its floor."""
+    norm = torch.linalg.vector_norm(x, dim=axis, keepdim=True, dtype=torch.float32)
+    return torch.div(x, torch.hypot(norm, norm.new_tensor(math.sqrt(epsilon)))).to(x.dtype)
+
+
+def _order(metric: str, p: float) -> float:
+    orders = {"l1": 1, "l2": 2, "lp": p, "linf": math.inf}
+    if metric not in orders:
+        raise NotImplementedError(f"PyTorch has no {metric}")
+    return orders[metric]
+
+
+def _rooted(queries: Tensor, vectors: Tensor, metric: str, p: float) -> Tensor:
+    if metric == "inner_product":
+        return queries.float() @ vectors.float().T
+    return torch.cdist(queries.float(), vectors.float(), _order(metric, p))
+
+
+def _unrooted(distances: Tensor, metric: str, p: float) -> Tensor:
+    return distances.pow_(_order(metric, p)) if metric in ("l2", "lp") else distances
+
+
+def pairwise_distance(queries: Tensor, vectors: Tensor, *, metric: str, p: float = 2) -> Tensor:
+    return _unrooted(_rooted(queries, vectors, metric, p), metric, p)
+
+
+def knn(queries: Tensor, vectors: Tensor, *, k: int, metric: str, p: float = 2) -> tuple[Tensor, Tensor]:
+    best = _rooted(queries, vectors, metric, p).topk(min(k, len(vectors)), largest=metric == "inner_product")
+    return _unrooted(best.values, metric, p), best.indices
+
+
+def _quantized(x: Tensor, q: Mapping[str, Any]) -> Tensor:
+    """Quantized kernels exist only for the CPU."""
+    return torch._make_per_tensor_quantized_tensor(x.cpu(), q["input_scale"], q["input_zero_point"])
+
+
+def _codes(y: Tensor, q: Mapping[str, Any]) -> Tensor:
+    limits = q["output_min"], q["output_max"]
+    return y.int_repr() if limits == (0, 255) else y.int_repr().clamp_(*limits)
+
+
+def sigmoid_qu8(x: Tensor, **q: Any) -> Tensor:
+    return _codes(torch.sigmoid(_quantized(x, q)), q)
+
+
+def leaky_relu_qu8(x: Tensor, **q: Any) -> Tensor:
+    output = q["output_scale"], q["output_zero_point"]
+    return _codes(torch.ops.quantized.leaky_relu(_quantized(x, q), q["negative_slope"], False, *output), q)
+
+
+class _LayerNorm(TensorKernel):
+    """The fused kernel gives no variance. `var_mean` does, outside the timed call."""
+
+    def download(self, results: Any) -> Any:
+        transfer, y = results
+        variance, mean = torch.var_mean(transfer.inputs[0].float(), dim=-1, correction=0)
+        return super().download((transfer, (y, mean, variance)))
+
+
+class _Search(TensorKernel):
+    def download(self, results: Any) -> Any:
+        distances, indices = super().download(results)
+        return pad_neighbours(distances, indices, self.function.attributes["k"], self.function.attributes["metric"])
+
+
+class _Torch(TensorBackend):
+    def prepare(self, op: Operation, dtypes: Mapping[str, DType], attributes: Attributes) -> Kernel:
+        kind = {"layer_norm": _LayerNorm, "knn": _Search}.get(op.name, TensorKernel)
+        return kind(self.functions[op.name], attributes, self.torch_device)
+
+
+def make_backend(device: str) -> TensorBackend:
+    warnings.filterwarnings("ignore", r"var_mean\(\): degrees of freedom")  # an empty batch is valid
+    functions = (layer_norm, l2_normalize, pairwise_distance, knn, sigmoid_qu8, leaky_relu_qu8)
+    return _Torch("torch", {function.__name__: function for function in functions}, device)

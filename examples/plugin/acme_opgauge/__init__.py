@@ -1,0 +1,1 @@
+"""An example plugin: a backend, an operation and an input distribution."""

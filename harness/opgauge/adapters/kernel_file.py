@@ -1,0 +1,31 @@
+"""A Python file of functions named after operations, as a backend."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from opgauge.adapters.tensors import TensorBackend
+from opgauge.backend import Backend, FunctionBackend
+from opgauge.errors import SetupError, unknown
+from opgauge.spec.functions import describe_exception, import_file
+
+DEVICE_SETTING = "OPGAUGE_TORCH_DEVICE"  # a file that sets this gets tensors there, in place of arrays
+
+
+def load_kernel_file(path: Path, options: Mapping[str, str]) -> Backend:
+    """A function called `OP__NAME` is a variant: it runs under the option `variant=NAME`."""
+    try:
+        names = vars(import_file(path))
+    except (Exception, SystemExit) as error:
+        raise SetupError(f"{path} can't be imported: {describe_exception(error)}") from error
+    for key in options.keys() - {"variant", "device"}:
+        raise SetupError(unknown("option of a kernel file", key, ["variant", "device"]))
+    device = options.get("device") or names.get(DEVICE_SETTING)
+    split = [name.partition("__") for name, value in names.items() if callable(value)]
+    variants = tuple(dict.fromkeys(variant for op, _, variant in split if op and variant))
+    if "variant" in options:
+        if options["variant"] not in variants:
+            raise SetupError(unknown("variant", options["variant"], variants))
+        names = {op: names[f"{op}__{variant}"] for op, _, variant in split if variant == options["variant"]}
+    backend = TensorBackend(path.stem, names, str(device)) if device else FunctionBackend(path.stem, names)
+    backend.variants = variants
+    return backend

@@ -1,0 +1,105 @@
+"""Functions of PyTorch tensors, with the transfers and the waiting done for them."""
+
+import importlib.util
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opgauge.backend import FunctionBackend, FunctionKernel, Kernel
+from opgauge.dtypes import DTYPES, Array, DType
+from opgauge.judge.guards import surroundings
+from opgauge.spec.model import Attributes, Inputs, Operation
+
+
+@dataclass
+class _Transfer:
+    inputs: list[Any]
+    out: list[Any]
+    copies: list[tuple[Array, Any]]  # host memory, and the device's copy to bring back
+
+
+class TensorKernel(Kernel):
+    def __init__(self, function: Callable[..., Any], attributes: Attributes, device: str) -> None:
+        import torch
+
+        self.torch, self.device = torch, torch.device(device)
+        self.function = FunctionKernel(function, attributes)
+        self.shares_memory = self.device.type == "cpu"
+
+    def upload(self, inputs: Inputs, out: Sequence[Array]) -> _Transfer:
+        copies: list[tuple[Array, Any]] = []
+        tensors = [None if array is None else self._send(array, copies) for array in inputs]
+        return _Transfer(tensors, [self._send(array, copies) for array in out if self.function.takes_out], copies)
+
+    def call(self, arguments: _Transfer) -> tuple[_Transfer, Any]:
+        return arguments, self.function.call((arguments.inputs, arguments.out))
+
+    def synchronize(self) -> None:
+        if self.device.type != "cpu":
+            self.torch.accelerator.synchronize(self.device)
+
+    def download(self, results: tuple[_Transfer, Any]) -> Any:
+        transfer, result = results
+        for memory, copy in transfer.copies:
+            memory[...] = copy.cpu().numpy()
+        return tuple(map(self._fetch, result)) if isinstance(result, tuple | list) else self._fetch(result)
+
+    def _send(self, array: Array, copies: list[tuple[Array, Any]]) -> Any:
+        dtype = getattr(self.torch, array.dtype.name)
+        if not self.shares_memory and array.size and (around := surroundings(array)):
+            # The guard bytes go there and back too, so that overruns and changed inputs show as on the host.
+            memory, offset = around
+            copies.append((memory, copy := self.torch.from_numpy(memory).to(self.device, copy=True)))
+            elements = copy[offset : offset + (len(memory) - offset) // array.itemsize * array.itemsize].view(dtype)
+            return elements.as_strided(array.shape, [stride // array.itemsize for stride in array.strides])
+        bits = array.view(np.int16) if array.dtype == DTYPES["bfloat16"] else array  # NumPy has no bfloat16 of its own
+        return self.torch.from_numpy(bits).view(dtype).to(self.device, copy=not self.shares_memory)
+
+    def _fetch(self, tensor: Any) -> Any:
+        if not isinstance(tensor, self.torch.Tensor):
+            return tensor  # the harness says what is wrong with it
+        if tensor.dtype == self.torch.bfloat16:
+            return tensor.detach().view(self.torch.int16).numpy(force=True).view(DTYPES["bfloat16"])
+        return tensor.numpy(force=True)
+
+
+class TensorBackend(FunctionBackend):
+    """Functions that take and give tensors on one device. `auto` is the accelerator, if there is one."""
+
+    def __init__(self, name: str, functions: Mapping[str, Any], device: str = "auto") -> None:
+        super().__init__(name, functions)
+        self.wanted = device
+
+    @property
+    def torch_device(self) -> str:
+        import torch
+
+        if self.wanted != "auto":
+            return self.wanted
+        return str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+
+    @property
+    def on_host(self) -> bool:  # type: ignore[override]
+        return self.torch_device.startswith("cpu")
+
+    def unavailable(self) -> str | None:
+        if not importlib.util.find_spec("torch"):
+            return "PyTorch is not installed: pip install torch"
+        import torch
+
+        try:
+            torch.zeros(1, device=self.torch_device).cpu()
+        except (RuntimeError, AssertionError, ImportError) as error:
+            return f"PyTorch can't use the device {self.torch_device}: {str(error).splitlines()[0]}"
+        return None
+
+    def device(self) -> str:
+        import torch
+
+        name = self.torch_device
+        return f"PyTorch {torch.__version__} on {torch.cuda.get_device_name(name) if name.startswith('cuda') else name}"
+
+    def prepare(self, op: Operation, dtypes: Mapping[str, DType], attributes: Attributes) -> Kernel:
+        return TensorKernel(self.functions[op.name], attributes, self.torch_device)

@@ -1,0 +1,110 @@
+"""An asv suite made from the specs' benchmark workloads: time, peak memory and accuracy in one history."""
+
+import functools
+import hashlib
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from opgauge.bench.stopwatch import Workload
+from opgauge.cases.case import Case
+from opgauge.cases.selection import choose_cases, choose_operations
+from opgauge.plugins import find_backend
+from opgauge.report.summary import worst_share
+from opgauge.run.catalog import Catalog
+from opgauge.run.plan import Plan, Request
+from opgauge.run.results import Result
+from opgauge.spec.model import Operation
+
+_TIMEOUT = 600
+_OFF_THE_SCALE = 1e30  # asv stores no infinity
+
+
+def asv_suite(backends: Sequence[str], ops: Sequence[str] = (), specs: Sequence[str] = ()) -> dict[str, type]:
+    """Classes for a benchmark module's globals. Paths are relative to the folder of asv.conf.json.
+
+    Kernel files come from the commit being measured. Specs come from the working tree, like the suite itself.
+    """
+    folders = tuple(Path(os.environ.get("ASV_CONF_DIR", "."), folder) for folder in specs)
+    chosen = choose_operations(Catalog.load(folders).operations, ops)
+    classes = [
+        _benchmarks(op, case, tuple(backends), folders) for op in chosen for case in choose_cases([op], "benchmark")
+    ]
+    return {made.__name__: made for made in classes}
+
+
+def _in_commit(backend: str) -> str:
+    if not Path(backend.partition(":")[0]).suffix:
+        return backend
+    is_checkout = os.environ.get("ASV_ENV_TYPE", "existing") != "existing"
+    root = Path(os.environ["ASV_ENV_DIR"], "project") if is_checkout else Path(os.environ.get("ASV_CONF_DIR", "."))
+    return str(root / backend)
+
+
+@functools.cache
+def _judge(op: str, case: str, backend: str, specs: tuple[Path, ...]) -> Result:
+    """NotImplementedError is asv's way to skip."""
+    located = _in_commit(backend)
+    if located != backend and not Path(located.partition(":")[0]).exists():
+        raise NotImplementedError(f"this commit has no {backend}")
+    plan = Plan(Request([located], [op], case, suite="benchmark", specs=specs, timeout=_TIMEOUT))
+    results = list(plan.run(jobs=1)) if plan.units else []
+    if not results or results[0].status == "skip":
+        raise NotImplementedError(f"{backend} doesn't support {case}")
+    return results[0]
+
+
+def _benchmarks(op: Operation, case: Case, backends: tuple[str, ...], specs: tuple[Path, ...]) -> type:
+    state: dict[str, Any] = {}  # asv runs each benchmark in a process of its own, and its set-up many times
+
+    def judge(backend: str) -> None:
+        state["result"] = result = _judge(op.name, case.id, backend, specs)
+        if not result.outputs and result.status == "fail":
+            raise RuntimeError(result.reason)
+
+    def load(backend: str) -> None:
+        if (result := _judge(op.name, case.id, backend, specs)).status == "fail":
+            raise RuntimeError(f"a wrong kernel gets no time: {result.reason}")
+        state["workload"] = _workload(op, case, backend)
+
+    def time_call(self: Any, backend: str) -> None:
+        state["workload"].call()
+
+    def peakmem_call(self: Any, backend: str) -> None:
+        state["workload"].call()
+
+    def track_weighted_l1(self: Any, backend: str) -> float:
+        first = state["result"].outputs.get(op.outputs[0].name)
+        return float(first.stats["weighted_average_l1"]) if first else _OFF_THE_SCALE
+
+    def track_bound_used(self: Any, backend: str) -> float:
+        return min(worst_share(state["result"]), _OFF_THE_SCALE) if state["result"].outputs else _OFF_THE_SCALE
+
+    # asv keys history on source text, which a comment would change and a new size wouldn't. So the workload is
+    # the version. It is in the name too: asv takes versions from one commit, and would apply them to all.
+    draws = [
+        draw and (tuple(draw.layout), getattr(draw.distribution, "name", draw.distribution), draw.parameters)
+        for draw in case.draws.values()
+    ]
+    version = hashlib.sha256(repr((draws, case.attributes, case.gaps, case.sample)).encode()).hexdigest()
+    name = re.sub(r"\W+", "_", case.id) + "_" + version[:6]
+    members: dict[str, Any] = {"params": [list(backends)], "param_names": ["backend"], "timeout": _TIMEOUT}
+    methods: list[tuple[Callable[..., Any], str, str]] = [
+        (time_call, "time", "seconds"),
+        (peakmem_call, "peak memory", "bytes"),
+        (track_weighted_l1, "weighted L1", "error"),
+        (track_bound_used, "share of the bound used", "share"),
+    ]
+    for method, title, unit in methods:
+        rules = [str(output.tolerance) for output in op.outputs] if method is track_bound_used else []
+        vars(method).update(pretty_name=f"{case.id}: {title}", unit=unit, version="; ".join([version, *rules]))
+        vars(method).update(setup=judge if method.__name__.startswith("track") else load)
+        members[method.__name__] = method
+    return type(name, (), members)
+
+
+@functools.cache
+def _workload(op: Operation, case: Case, backend: str) -> Workload:
+    return Workload(find_backend(_in_commit(backend), Catalog.load().plugins).load(), op, case, seed=0)

@@ -1,0 +1,69 @@
+"""`opgauge bench`."""
+
+import contextlib
+from typing import Annotated
+
+import typer
+
+from opgauge.cli import options
+from opgauge.errors import SetupError, unknown
+from opgauge.files import check_writable, write_atomically
+from opgauge.machine import cpu_count, limit_threads
+from opgauge.run import forkserver
+
+
+def bench(
+    backend: options.Backends = None,
+    op: options.Ops = None,
+    keyword: options.Keyword = "",
+    dtype: options.DTypes = None,
+    workload: Annotated[
+        list[str] | None,
+        typer.Option(metavar="YAML", help="Your own sizes for one --op, as in '{x: [33, 1000]}'. Repeatable."),
+    ] = None,
+    specs: options.Specs = None,
+    threads: Annotated[int | None, typer.Option(min=1, help="For every backend alike. [default: one a CPU]")] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="Turns that each backend gets.")] = 7,
+    seconds: Annotated[float, typer.Option(min=0, max=3600, help="The length of a turn.")] = 0.05,
+    as_called: Annotated[
+        list[str] | None,
+        typer.Option(metavar="BACKEND", help="Time it through opgauge.kernel: with allocation and transfers."),
+    ] = None,
+    seed: options.Seed = 0,
+    timeout: options.Timeout = 300,
+    expected: options.Expected = None,
+    tolerances: options.Tolerances = None,
+    json: options.Json = None,
+) -> None:
+    """Check backends on the benchmark workloads, then time them side by side."""
+    if json:
+        check_writable(json)
+    limit_threads(threads or cpu_count())  # before any library starts its pool
+    forkserver.start()
+
+    from opgauge.bench.contest import Contest, Timing
+    from opgauge.report.bench import render_timings_json, show_timings
+    from opgauge.report.terminal import progress
+    from opgauge.run.plan import Plan, Request
+
+    selection = (backend or (), op or (), keyword, dtype or (), "benchmark", specs or ())
+    plan = Plan(Request(*selection, seed, timeout, expected or (), tolerances, workload or ()))
+    plan.require_work()
+    labels = [source.label for source in plan.backends]
+    for label in {*(as_called or ())} - {*labels}:
+        raise SetupError(unknown("backend for --as-called", label, labels))
+    timings: list[Timing] = []
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        progress(len(plan.units), animated=False) as advance,
+        contextlib.closing(Contest(plan, rounds, seconds, as_called or ()).run()) as running,
+    ):
+        for finished in running:
+            timings += finished
+            advance(finished[0].case, any(timing.status == "fail" for timing in finished))
+    if json:
+        write_atomically(json, render_timings_json(plan, timings))
+    show_timings(plan, timings)
+    if all(timing.status == "skip" for timing in timings) and len(timings) == plan.size:
+        raise SetupError("nothing ran: every workload was skipped")
+    raise typer.Exit(130 if len(timings) < plan.size else int(any(timing.status == "fail" for timing in timings)))
