@@ -106,6 +106,10 @@ class IreeBackend(opgauge.Backend, ABC):
         except SetupError as error:
             return str(error)
 
+    @property
+    def worth_timing(self) -> bool:  # type: ignore[override]
+        return not self.opened.is_software
+
     def device(self) -> str:
         return self.opened.description
 

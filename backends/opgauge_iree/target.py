@@ -37,6 +37,7 @@ class Device(ABC):
 
     target: Target
     description: str
+    is_software = False  # a GPU that is emulated
 
     @property
     @abstractmethod

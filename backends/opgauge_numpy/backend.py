@@ -23,6 +23,7 @@ class RoundedReference(opgauge.Kernel):
 class NumpyBackend(opgauge.Backend):
     name = "numpy"
     default = True
+    worth_timing = False
 
     def device(self) -> str:
         return f"NumPy {np.__version__}, the references in float64"

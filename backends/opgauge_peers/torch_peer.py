@@ -90,5 +90,6 @@ class _Torch(TensorBackend):
 
 def make_backend(device: str) -> TensorBackend:
     warnings.filterwarnings("ignore", r"var_mean\(\): degrees of freedom")  # an empty batch is valid
+    warnings.filterwarnings("ignore", "torch.quantize_per_tensor, ")  # deprecated, but still the only way in
     functions = (layer_norm, l2_normalize, pairwise_distance, knn, sigmoid_qu8, leaky_relu_qu8)
     return _Torch("torch", {function.__name__: function for function in functions}, device)

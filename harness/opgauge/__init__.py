@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from opgauge.adapters.tensors import TensorBackend, TensorKernel
     from opgauge.backend import Backend, FunctionBackend, Kernel
+    from opgauge.bench.asv_suite import asv_suite
     from opgauge.direct import kernel
     from opgauge.dtypes import DTYPES, Array, DType, round_to
     from opgauge.errors import Mismatch, SetupError
@@ -34,6 +35,7 @@ __all__ = [
     "SetupError",
     "TensorBackend",
     "TensorKernel",
+    "asv_suite",
     "cpu_count",
     "cpu_name",
     "evaluate_reference",
@@ -56,6 +58,7 @@ _HOMES = (
     "judge.distortion",
     "adapters.tensors",
     "direct",
+    "bench.asv_suite",
 )
 
 

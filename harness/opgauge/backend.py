@@ -48,6 +48,7 @@ class Backend:
 
     name: str
     default = False  # whether it runs when no backend is named
+    worth_timing = True  # if not, benchmarks include it only when it is named
     on_host = True  # whether its kernels use this machine's CPUs and memory
     expected_failures: Path | None = None  # its owner's file of known failures
     variants: tuple[str, ...] = ()  # the values of its option `variant`, which an audit tries one by one

@@ -41,7 +41,7 @@ cases:
     range_max: [2.7, 0.221, 255, -1.3]
   ranges:
     why: Ends that are bfloat16 ties, that are far apart, or that are very small.
-    n: 64
+    n: 71
     each:
       - {range_min: 1.00390625, range_max: 3.0234375}
       - {range_min: -1e-3, range_max: 7e11}

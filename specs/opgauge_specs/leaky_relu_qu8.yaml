@@ -60,7 +60,9 @@ cases:
   each_parameter:
   large: {each: [{batch: 1031, channels: 1027}]}
   halves:
-    why: Power-of-two scales make exact ties, which go to even before the zero point is added.
+    why: Power-of-two scales make exact ties, which go to even before the zero point is added, in a tail too.
+    batch: 1
+    channels: [15, 63, 287]
     negative_slope: [0.5, 0.25]
     input_scale: 1
     output_scale: [1, 2, 4]
@@ -68,6 +70,7 @@ cases:
   tables:
     why: A fixed-point multiplier shows in few entries, so it takes many tables.
     batch: 1
+    channels: 319
     negative_slope: [0.01, 0.2, 0.77]
     input_scale: [0.0123, 0.0402, 0.0777, 0.19]
   ratios:

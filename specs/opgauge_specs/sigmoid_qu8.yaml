@@ -53,6 +53,7 @@ cases:
   tables:
     why: A rough exponential shows in few entries, so it takes many tables.
     batch: 1
+    channels: 319
     input_zero_point: [3, 97, 128, 201]
     input_scale: [0.0039, 0.0123, 0.0171, 0.0313, 0.0402, 0.0625, 0.0777]
   saturated:

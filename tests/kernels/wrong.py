@@ -450,6 +450,12 @@ def leaky_relu_qu8__zero_point_before_rounding(x, **q):
     return parts.leaky_table(x, q, rounding=lambda steps: np.rint(steps.astype(np.float64) + zero) - zero)[x]
 
 
+def leaky_relu_qu8__tail_rounds_differently(x, **q):
+    y = parts.leaky_table(x, q)[x]
+    y.flat[y.size // 16 * 16 :] = leaky_relu_qu8__zero_point_before_rounding(x, **q).flat[y.size // 16 * 16 :]
+    return y
+
+
 def leaky_relu_qu8__fixed_point_slope(x, **q):
     parts.leaky_table(x, q)
     return parts.leaky_table(x, q | {"negative_slope": round(q["negative_slope"] * 2**12) / 2**12})[x]

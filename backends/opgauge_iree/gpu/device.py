@@ -30,6 +30,7 @@ class GpuDevice(Device):
         self.description = (
             f"{found.name.partition(' (llvmpipe Mesa')[0]}, {target.name}" + ", a software device" * found.is_software
         )
+        self.is_software = found.is_software
         self._functions: dict[Program, Invoke] = {}
 
     @property

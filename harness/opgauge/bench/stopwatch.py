@@ -53,7 +53,7 @@ class Workload:
         arrays = [array for array in self.inputs if array is not None and array.size > 1]
         for array in arrays:
             array[...] = np.roll(array, 1)
-        kernel, transfers, clock = [], [], time.perf_counter
+        kernel, transfers, clock = list[float](), list[float](), time.perf_counter
         deadline = clock() + seconds
         while not kernel or clock() < deadline:
             for array in arrays:

@@ -54,9 +54,7 @@ def show_timings(plan: Plan, timings: Sequence[Timing]) -> None:
             say((f"{backend.label}: {found.device}" + f"; {skipped} workloads not supported" * bool(skipped), "dim"))
     for notice in plan.notices([]):
         say((notice, "yellow"))
-    say(
-        f"{cpu_name()}, {cpu_count()} thread{'s' * (cpu_count() > 1)} for each backend. The ratio is to the fastest other one."
-    )
+    say(f"{cpu_name()}; threads for each backend: {cpu_count()}. The ratio is to the fastest other backend.")
     for label, (mean, count) in geometric_means(timings).items():
         say(f"{label}: {mean:.2f}x, the geometric mean of {count}")
 

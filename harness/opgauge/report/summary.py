@@ -114,8 +114,6 @@ class Summary:
         dtype = next((d for known in self.plan.ops if known.name == op for d in known.case_dtypes if d in ran), None)
         scores = [s for result in scored if self.cases[result.case].dtype == dtype for s in result.outputs.values()]
         typical: list[Score] = [score for score in scores if score.gated] or scores
-        notes = collections.Counter(map(_note, results))
-        del notes[""]
         kinds = collections.Counter(result.kind or "" for result in results if result.status == "fail")
         return Section(
             op,
@@ -126,7 +124,7 @@ class Summary:
             min((score.stats["snr_bits"] for score in typical), default=None),
             max((score.stats["weighted_average_l1"] for score in typical), default=None),
             [self._finding(kind, results) for kind, _ in kinds.most_common()],
-            notes,
+            _notes(results),
         )
 
     def _finding(self, kind: str, results: list[Result]) -> Finding:
@@ -189,7 +187,10 @@ def _count(results: Sequence[Result]) -> dict[str, int]:
     return dict.fromkeys(STATUSES, 0) | collections.Counter(result.status for result in results)
 
 
-def _note(result: Result) -> str:
-    if result.status == "xfail":
-        return f"expected failure: {result.expected}"
-    return {"skip": f"skipped: {result.reason}", "pass": result.reason}.get(result.status, "")
+def _notes(results: Sequence[Result]) -> dict[str, int]:
+    notes = collections.Counter(result.reason for result in results if result.status == "pass" and result.reason)
+    notes.update(f"expected failure: {result.expected}" for result in results if result.status == "xfail")
+    if skips := [result.reason.partition(" is not supported: ") for result in results if result.status == "skip"]:
+        left_out = ", ".join(dict.fromkeys(what for what, _, _ in skips))
+        notes[f"skipped: {left_out}; the first gave {skips[0][2]}"] = len(skips)
+    return notes

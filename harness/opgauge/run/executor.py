@@ -27,7 +27,8 @@ class Description:
     device: str = ""
     ops: tuple[str, ...] = ()
     expected_failures: Path | None = None
-    variants: tuple[str, ...] = ()  # of a kernel file
+    variants: tuple[str, ...] = ()
+    worth_timing: bool = True
 
 
 @dataclass(frozen=True)
@@ -62,10 +63,9 @@ class Executor:
             if reason := self.backend.unavailable():
                 return Description(str(reason))
             names = tuple(op.name for op in ops if self.backend.supports(op))
-            known = self.backend.expected_failures
-            return Description(
-                None, str(self.backend.device()), names, Path(known) if known else None, self.backend.variants
-            )
+            backend = self.backend
+            known = Path(backend.expected_failures) if backend.expected_failures else None
+            return Description(None, str(backend.device()), names, known, backend.variants, backend.worth_timing)
         except SetupError as error:
             return Description(str(error))
         except (Exception, SystemExit) as error:

@@ -1,0 +1,48 @@
+import json
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=3000)
+settings.load_profile("seeded")
+
+
+class Project:
+    """A user's folder, and the command line run in it."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def write(self, name, text):
+        path = self.path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(text if isinstance(text, bytes) else textwrap.dedent(text).lstrip("\n").encode())
+        return path
+
+    def command(self, *words, status=0, python=sys.executable, **options):
+        done = subprocess.run(
+            [python, "-m", "opgauge", *map(str, words)], cwd=self.path, capture_output=True, text=True, **options
+        )
+        assert done.returncode == status, (done.stdout + done.stderr)[-6000:]
+        return done.stdout + done.stderr
+
+    def run(self, *words, status=0, **options):
+        """`opgauge run`. Gives its JSON, with what it printed under "text"."""
+        text = self.command("run", *words, "--json", "results.json", status=status, **options)
+        return self.read_json("results.json") | {"text": text}
+
+    def read_json(self, name):
+        def refuse(constant):
+            raise AssertionError(f"{constant} is not strict JSON")
+
+        return json.loads((self.path / name).read_text(), parse_constant=refuse)
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(Path(tmp_path))

@@ -1,0 +1,65 @@
+import collections
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import opgauge
+from opgauge.run.catalog import Catalog
+
+ROOT = Path(__file__).parents[1]
+EXAMPLES = ROOT / "examples"
+WRONG, RIGHT = (ROOT / "tests" / "kernels" / name for name in ("wrong.py", "right.py"))
+
+# A whole spec in a few lines, for tests of everything that isn't about one operation.
+SPEC = """\
+format: 1
+op: halve
+reference: halve_reference.py:halve
+dtypes: {T: [float32, float16]}
+inputs:
+  x: {dtype: T, shape: [rows, n]}
+attributes:
+  sign: {type: str, values: [plus, minus], default: plus}
+outputs:
+  y: {dtype: T, shape: [rows, n], tolerance: {ulp: 0.5}}
+cases:
+  sizes:
+    rows: 2
+    n: [1, 4, 9]
+benchmarks:
+  small: {x: [64, 64], T: float32, sign: plus}
+"""
+REFERENCE = "def halve(x, *, sign):\n    return x / (2 if sign == 'plus' else -2)\n"
+
+
+def with_halve(project, kernel=REFERENCE, spec=SPEC):
+    """Writes the spec and a kernel file. Gives the options that run them."""
+    project.write("specs/halve.yaml", spec)
+    project.write("specs/halve_reference.py", REFERENCE)
+    project.write("mine.py", kernel)
+    return "--specs", "specs", "--backend", "mine.py"
+
+
+def require(present, what):
+    """An optional part may be missing for a user, but never in CI."""
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def operations():
+    return Catalog.load().operations
+
+
+def statuses(report):
+    return dict(collections.Counter(result["status"] for result in report["results"]))
+
+
+def vectors(name):
+    return json.loads((ROOT / "tests" / "data" / f"{name}.json").read_text())
+
+
+def array(stored):
+    return stored and np.array(stored["data"], opgauge.DTYPES[stored["dtype"]]).reshape(stored["shape"])

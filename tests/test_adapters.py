@@ -1,0 +1,171 @@
+"""Kernels in C, PyTorch and MLIR, and the examples that the tutorials show."""
+
+import importlib.util
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+import opgauge
+from opgauge.cases.expand import cases_of
+from opgauge.cases.trial import make_trial
+from opgauge.run.executor import Executor
+from opgauge.run.session import Examiner
+from support import EXAMPLES, operations, require, statuses
+from test_targets import has_vulkan
+
+
+def build(project, source, library):
+    require(shutil.which("cc"), "a C compiler")
+    subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", library, "-lm"], cwd=project.path, check=True)
+
+
+def test_the_first_kernel_example(project):
+    report = project.run("-b", EXAMPLES / "my_kernels.py", "--dtype", "float32", "--shrink", 0, status=1)
+    assert {finding["op"] for finding in report["findings"]} == {"layer_norm", "l2_normalize"}
+
+
+def test_the_c_example(project):
+    shutil.copytree(EXAMPLES / "c", project.path, dirs_exist_ok=True)
+    build(project, "normalize.c", "libnormalize.so")
+    assert statuses(project.run("-b", "right.yaml")).keys() == {"pass", "skip"}
+    assert (
+        "touches memory past the end of an input" in project.run("-b", "wrong.yaml", "-k", "/tails/", status=1)["text"]
+    )
+
+
+SIGMOID = """
+#include <math.h>
+#include <stddef.h>
+#include <stdint.h>
+int sigmoid(const uint8_t *x, size_t x_stride, uint8_t *y, size_t y_stride, size_t batch, size_t channels,
+            uint8_t zero, float scale, uint8_t out_zero, float out_scale, uint8_t low, uint8_t high) {
+    if (out_scale != 1.0f / 256 || out_zero) return -2;
+    if (!channels || !isnormal(scale) || scale < 0 || low >= high) return -1;
+    for (size_t i = 0; i < batch; i++)
+        for (size_t j = 0; j < channels; j++)
+            y[i * y_stride + j] = fmin(fmax(rint(256 / (1 + exp((zero - x[i * x_stride + j]) * (double)scale))), low), high);
+    return 0;
+}
+"""
+MAPPING = """
+format: 1
+library: sigmoid.so
+kernels:
+  sigmoid_qu8:
+    symbol: sigmoid
+    status: {-1: invalid, -2: unsupported}
+    arguments: [x, size_t x_stride, y, size_t y_stride, size_t batch, size_t channels, uint8_t input_zero_point,
+                float input_scale, uint8_t output_zero_point, float output_scale, uint8_t output_min, uint8_t output_max]
+"""
+
+
+def test_strides_and_a_status_result(project):
+    project.write("sigmoid.c", SIGMOID)
+    build(project, "sigmoid.c", "sigmoid.so")
+    project.write("lib.yaml", MAPPING)
+    assert statuses(project.run("-b", "lib.yaml")).keys() == {"pass"}
+    project.write("lib.yaml", MAPPING.replace("size_t y_stride", "size_t channels"))
+    assert "wrote between the rows of y" in project.run("-b", "lib.yaml", "-k", "strides", status=1)["text"]
+    for old, new, message in [
+        ("symbol: sigmoid", "symbol: sigmoyd", "lib.yaml:5: symbol: sigmoid.so has no 'sigmoyd'"),
+        ("size_t batch", "size_t rows", "lib.yaml:7: arguments: unknown name 'rows'"),
+        ("size_t batch", "batch", "a number needs its C type"),
+        (" y, ", " ", "the output y is not among them"),
+        ("sigmoid.so", "gone.so", "lib.yaml:2: library: can't load it"),
+    ]:
+        project.write("lib.yaml", MAPPING.replace(old, new))
+        assert message in project.command("run", "-b", "lib.yaml", status=2)
+
+
+def test_the_tensor_example(project):
+    require(importlib.util.find_spec("torch"), "PyTorch")
+    assert statuses(project.run("-b", EXAMPLES / "tensor_kernels.py")).keys() == {"pass"}
+    assert "can't use the device" in project.command(
+        "run", "-b", f"{EXAMPLES}/tensor_kernels.py:device=xla:9", status=2
+    )
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"),
+    [
+        (lambda x, out: None, None),
+        (lambda x, out: x.mul_(2), "mutation"),
+        (lambda x, out: out.as_strided([out.numel() + 1], [1])[-1:].zero_(), "overrun"),
+    ],
+)
+def test_guards_follow_tensors_to_a_device(fault, kind):
+    """With no GPU at hand, the copies that one would need are made on the CPU."""
+    require(importlib.util.find_spec("torch"), "PyTorch")
+
+    def l2_normalize(x, *, axis, epsilon, out):
+        out.copy_(x.float() / (x.float().square().sum(axis, keepdim=True) + epsilon).sqrt())
+        fault(x, out)
+
+    class Copying(opgauge.TensorBackend):
+        def prepare(self, *arguments):
+            kernel = super().prepare(*arguments)
+            kernel.shares_memory = False
+            return kernel
+
+        def load(self):
+            return self
+
+    op = operations()["l2_normalize"]
+    trial = make_trial(op, next(case for case in cases_of(op) if case.id.endswith("n:17/outer:128/bfloat16")), 0)
+    executor = Executor(Copying("copying", {"l2_normalize": l2_normalize}, "cpu"))
+    executor.learn(op)
+    found = Examiner(op, trial).verdict(executor.exercise(op.name, trial)).fault
+    assert (found and found.kind) == kind
+
+
+def test_the_mlir_example(project):
+    report = project.run("-b", EXAMPLES / "mlir" / "kernels.mlir")
+    assert {result["op"] for result in report["results"] if result["status"] == "pass"} == {
+        "pairwise_distance",
+        "two_sum",
+    }
+    project.write("bad.mlir", (EXAMPLES / "mlir" / "kernels.mlir").read_text().replace("math.absf", "arith.negf"))
+    project.run("-b", "bad.mlir", "-k", "blocks", status=1)
+    project.write("bad.mlir", "func.func @two_sum(")
+    assert "bad.mlir" in project.command("run", "-b", "bad.mlir", status=2)
+
+
+SCALED = """
+func.func @scaled(%x: tensor<?xf32>, %gain: f32) -> tensor<?xf32> {
+  %y = linalg.map ins(%x : tensor<?xf32>) outs(%x : tensor<?xf32>) (%value: f32, %unused: f32) {
+    %product = arith.mulf %value, %gain : f32
+    linalg.yield %product : f32
+  }
+  return %y : tensor<?xf32>
+}
+"""
+
+
+@pytest.mark.parametrize("on", ["iree-cpu", "iree-vulkan"])
+def test_mlir_with_an_attribute_on_any_target(project, on):
+    require(on == "iree-cpu" or has_vulkan(), "a Vulkan device")
+    project.write("scaled.py", "def scaled(x, *, gain):\n    return x * gain")
+    spec = """
+        format: 1
+        op: scaled
+        reference: scaled.py:scaled
+        inputs: {x: {dtype: float32, shape: [...]}}
+        attributes: {gain: {type: float, default: 3, vary: [0.1]}}
+        outputs: {y: {dtype: float32, shape: [...], tolerance: {ulp: 0.5}}}
+        cases: {ranks: , each_parameter: }
+    """
+    project.write("scaled.yaml", spec)
+    project.write("mine.mlir", SCALED)
+    assert statuses(project.run("--specs", ".", "-b", f"mine.mlir:on={on}")) == {"pass": 7}
+
+
+def test_a_new_op_works_as_it_is(project):
+    project.command("new", "op", "energy")
+    assert statuses(project.run("--specs", "energy", "-b", "energy/energy_kernels.py")).keys() == {"pass"}
+    assert "score 100%" in project.command("audit", "--specs", "energy")
+    energy = opgauge.kernel(project.path / "energy/energy_kernels.py", "energy", specs=project.path / "energy")
+    assert energy(np.full(4, 3, np.float32), gain=2) == 18
+    assert "File exists" in project.command("new", "op", "energy", status=2)
+    assert "can't be the name" in project.command("new", "op", "../up", status=2)

@@ -1,0 +1,220 @@
+"""The same kernels on other instruction sets, on Vulkan, and compiled for CUDA."""
+
+import functools
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import opgauge
+from opgauge.cases.selection import choose_cases, keyword_filter
+from opgauge_iree import cache
+from opgauge_iree.backend import plan_call
+from opgauge_iree.cpu import isa
+from opgauge_iree.cpu.target import CpuTarget
+from opgauge_iree.gpu import plan as gpu_plan
+from opgauge_iree.gpu.discovery import Found, find_device
+from opgauge_iree.gpu.target import CUDA_ARCHITECTURES, GpuTarget
+from support import ROOT, operations, require, statuses, vectors
+from test_iree_cpu import CODES, RNG, SIGMOID, assert_conforms
+
+DEFAULT_CASES = len(choose_cases(operations().values()))
+
+
+def programs(target, cases):
+    def plan(case):
+        op = operations()[case.op]
+        return plan_call(target, op, *case.blank_arrays(op), case.attributes)
+
+    return list(dict.fromkeys(launch.program for case in cases if not case.refused for launch in plan(case).launches))
+
+
+def assembly(target, program, folder, suffix):
+    folder = folder / program.name
+    cache.compile_module(target.module(program), [*target.flags, f"--iree-hal-dump-executable-files-to={folder}"])
+    [path] = folder.glob(f"*{suffix}")
+    return path
+
+
+@functools.cache
+def has_vulkan():
+    try:
+        return bool(find_device("vulkan", None))
+    except opgauge.SetupError:
+        return False
+
+
+@pytest.fixture
+def vulkan():
+    require(has_vulkan(), "a Vulkan device")
+
+
+@pytest.mark.parametrize("vector", vectors("tile_sizes"))
+def test_the_gpu_tile_rule(vector):
+    sizes = (vector[name] for name in ("device_bytes", "queries", "vectors", "dim", "element_bytes"))
+    assert list(gpu_plan.search_tile(*sizes)) == vector["tile"]
+
+
+@pytest.mark.parametrize(
+    ("name", "registers"),
+    [("x86-64-v2", "%xmm"), ("x86-64-v3", "%ymm"), ("x86-64-v4-vbmi", "%zmm"), ("aarch64", r"v\d+\.(4s|16b|2d|8h)")],
+)
+def test_kernels_use_the_vector_registers(tmp_path, name, registers):
+    target = CpuTarget(isa.ISAS[name], 2)
+    kernels = {program.kernel: program for program in reversed(programs(target, choose_cases(operations().values())))}
+    for kernel, program in kernels.items():
+        text = assembly(target, program, tmp_path, ".s").read_text()
+        if kernel.__name__ != "finish_search":  # which sorts heaps
+            assert len(re.findall(registers, text)) > 10, program.name
+        assert not re.search({"x86-64-v2": "%[yz]mm", "x86-64-v3": "%zmm"}.get(name, "%none"), text)
+
+
+def test_a_target_that_the_host_cannot_run_is_refused(project):
+    foreign = next(name for name, each in isa.ISAS.items() if isa.missing(each))
+    assert f"{foreign} can't run here" in project.command("run", "-b", f"iree-cpu:target={foreign}", status=2)
+    assert "has no target 'avx'" in project.command("run", "-b", "iree-cpu:target=avx", status=2)
+
+
+@pytest.mark.parametrize(
+    ("capability", "best"), [("9.0", "sm_80"), ("10.0", "sm_80"), ("8.6", "sm_80"), ("7.5", "sm_70")]
+)
+def test_cuda_picks_a_target_that_compiles(capability, best):
+    report = f"- gpu-compute-capability: {capability}\n- memory-total-global-memory-size: 81089 MB\n"
+    assert Found("cuda", 1, "GPU", report).targets()[0] == GpuTarget(best, 81089 << 20)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", CUDA_ARCHITECTURES)
+def test_cuda_kernels_compile(tmp_path, architecture):
+    target = GpuTarget(architecture)
+    every = programs(target, choose_cases(operations().values(), "all"))
+
+    def check(program):
+        ptx = assembly(target, program, tmp_path, ".ptx")
+        assert f".target {architecture}" in ptx.read_text()
+        if program.kernel.__name__ in ("distance_tiles", "merge_tile", "_layer_norm", "_sum_rows"):
+            assert ".shared" in ptx.read_text()
+        for gpu in ("sm_80", "sm_90") if shutil.which("ptxas") else ():
+            subprocess.run(["ptxas", f"-arch={gpu}", ptx, "-o", ptx.with_suffix(".cubin")], check=True)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(check, every if architecture == "sm_80" else {p.kernel: p for p in every}.values()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["x86-64-v2", "x86-64-v3"])
+def test_older_instruction_sets_conform(project, name):
+    require(not isa.missing(isa.ISAS[name]), f"a host that runs {name}")
+    assert statuses(project.run("-b", f"iree-cpu:target={name}", "--timeout", 300)) == {"pass": DEFAULT_CASES}
+
+
+@pytest.mark.slow
+def test_vulkan_conforms(project, vulkan):
+    report = project.run("-b", "iree-vulkan", "--timeout", 300)
+    assert statuses(report) == {"pass": DEFAULT_CASES}
+    device = report["environment"]["backends"]["iree-vulkan"]
+    assert ("a software device" in device) == ("llvmpipe" in device)
+
+
+def test_cuda_conforms_where_there_is_a_gpu(project):
+    if "unavailable" in project.command("list", "backends", "-b", "iree-cuda"):
+        assert "it needs an NVIDIA GPU" in project.command("run", "-b", "iree-cuda", status=2)
+        pytest.skip("needs an NVIDIA GPU")
+    assert statuses(project.run("-b", "iree-cuda")) == {"pass": DEFAULT_CASES}
+
+
+@pytest.mark.parametrize("k", [1, 40, 700])
+def test_a_gpu_search_merges_short_tiles(vulkan, monkeypatch, k):
+    monkeypatch.setattr(gpu_plan, "search_tile", lambda *sizes: (4, 300))
+    queries, others = RNG.integers(-2, 3, (2, 610, 3)).astype(np.float32)  # with many ties
+    assert_conforms("iree-vulkan", "knn", queries[:9], np.asfortranarray(others), k=k, metric="l2")
+
+
+def test_work_past_the_largest_grid(vulkan, monkeypatch):
+    rows = RNG.standard_normal((gpu_plan.MAX_GROUPS + 9, 65), np.float32)  # a workgroup each
+    assert_conforms("iree-vulkan", "l2_normalize", rows, axis=1)
+    monkeypatch.setattr(gpu_plan, "MAX_GROUPS", 3)
+    assert_conforms("iree-vulkan", "knn", rows[:70], rows[:300], k=5, metric="l1")
+
+
+def test_transfers_through_a_staging_buffer(vulkan, monkeypatch):
+    monkeypatch.setattr(Found, "shares_memory", False)
+    assert_conforms("iree-vulkan", "sigmoid_qu8", CODES[:, :37], **SIGMOID)
+
+
+def test_what_a_device_lacks_is_refused_with_the_reason(vulkan, monkeypatch):
+    real = find_device("vulkan", None)
+    poorer = Found("vulkan", real.id, "Old GPU", real.report.replace("shaderInt8=yes", "shaderInt8=no"))
+    monkeypatch.setattr("opgauge_iree.backend.find_device", lambda *_: poorer)
+    with pytest.raises(NotImplementedError, match="Old GPU lacks shaderInt8"):
+        opgauge.kernel("iree-vulkan", "pack_uint32")(CODES)
+
+
+def test_a_software_devices_loop_limit_is_never_silent(vulkan):
+    x = np.ones((1, 128 * 40_000), np.float32)
+    try:
+        assert_conforms("iree-vulkan", "l2_normalize", x, axis=1)
+    except NotImplementedError as error:
+        assert "more loop turns than" in str(error)
+
+
+def test_bundles_that_do_not_fit_are_refused(project):
+    project.command("compile", "-b", "iree-cpu", "--op", "two_sum", "-o", "good.bundle")
+
+    def refusal(backend, op="two_sum"):
+        return project.command("run", "-b", backend, "--op", op, status=2)
+
+    assert statuses(project.run("-b", "iree-cpu:bundle=good.bundle", "--op", "two_sum")).keys() == {"pass"}
+    assert "is for iree-cpu, not iree-vulkan" in refusal("iree-vulkan:bundle=good.bundle")
+    assert "not x86-64" in refusal("iree-cpu:bundle=good.bundle,target=x86-64")
+    assert "compile it again without --op" in refusal("iree-cpu:bundle=good.bundle", "pack_uint32")
+    with (
+        zipfile.ZipFile(project.path / "good.bundle") as good,
+        zipfile.ZipFile(project.path / "old.bundle", "w") as old,
+    ):
+        old.writestr("manifest.json", good.read("manifest.json").replace(cache.fingerprint().encode(), b"0"))
+    assert "is stale" in refusal("iree-cpu:bundle=old.bundle")
+    project.write("cut.bundle", (project.path / "good.bundle").read_bytes()[:-40])
+    assert "damaged" in refusal("iree-cpu:bundle=cut.bundle")
+
+
+# Every program, with its tails, in a time that emulation allows. .ci/full runs the whole suite.
+EMULATED = os.environ.get(
+    "OPGAUGE_EMULATED_CASES",
+    "not (thresholds or long or large or hard_data or row_tails or sorted) or :66003/ and _sum",
+)
+
+
+@pytest.mark.slow
+def test_aarch64_conforms_from_a_bundle(project):
+    folder = os.environ.get("OPGAUGE_AARCH64")
+    require(folder, "OPGAUGE_AARCH64, a folder made by .ci/aarch64-python")
+    target, cases = CpuTarget(isa.ISAS["aarch64"], 2), choose_cases(operations().values())
+    chosen = [case for case in cases if keyword_filter(EMULATED)(case.id)]
+    assert set(programs(target, chosen)) == set(programs(target, cases))
+
+    install = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "-q",
+        "--no-deps",
+        "--upgrade",
+        "--target",
+        f"{folder}/site",
+        ROOT,
+    ]
+    subprocess.run(install, check=True)
+    project.command("compile", "-b", "iree-cpu:target=aarch64", "-o", "arm.bundle")
+    report = project.run(
+        "-b", "iree-cpu:bundle=arm.bundle", "-k", EMULATED, "--timeout", 600, python=f"{folder}/python"
+    )
+    assert statuses(report) == {"pass": len(chosen)}
+    assert "aarch64" in report["environment"]["platform"]
