@@ -44,8 +44,10 @@ int sigmoid(const uint8_t *x, size_t x_stride, uint8_t *y, size_t y_stride, size
     if (out_scale != 1.0f / 256 || out_zero) return -2;
     if (!channels || !isnormal(scale) || scale < 0 || low >= high) return -1;
     for (size_t i = 0; i < batch; i++)
-        for (size_t j = 0; j < channels; j++)
-            y[i * y_stride + j] = fmin(fmax(rint(256 / (1 + exp((zero - x[i * x_stride + j]) * (double)scale))), low), high);
+        for (size_t j = 0; j < channels; j++) {
+            double real = (x[i * x_stride + j] - zero) * (double)scale;
+            y[i * y_stride + j] = fmin(fmax(rint(256 / (1 + exp(-real))), low), high);
+        }
     return 0;
 }
 """
@@ -57,7 +59,8 @@ kernels:
     symbol: sigmoid
     status: {-1: invalid, -2: unsupported}
     arguments: [x, size_t x_stride, y, size_t y_stride, size_t batch, size_t channels, uint8_t input_zero_point,
-                float input_scale, uint8_t output_zero_point, float output_scale, uint8_t output_min, uint8_t output_max]
+                float input_scale, uint8_t output_zero_point, float output_scale, uint8_t output_min,
+                uint8_t output_max]
 """
 
 

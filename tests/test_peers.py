@@ -70,7 +70,7 @@ FINDINGS = [
     ("torch", "l2_normalize", [f32(3e20, 4e20)], {"axis": 0}, 0, 0.6),
     ("jax", "layer_norm", [f32(9999, 10001), None, None], {}, -316.23, -1),
     ("jax", "pairwise_distance", [f32([np.nan]), f32([1])], {"metric": "jensen_shannon"}, np.inf, np.nan),
-    ("xnnpack", "leaky_relu_qu8", [np.full((1, 1), 0, "u1")], leaky(negative_slope=0.01), 75, 76),
+    ("xnnpack", "leaky_relu_qu8", [np.full((1, 1), 80, "u1")], leaky(negative_slope=0.01), 76, 77),
 ]
 
 

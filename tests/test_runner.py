@@ -174,7 +174,8 @@ PLUGINS = {
     "usurper": (HOOK.format("opgauge_backends", "[opgauge.FunctionBackend('numpy', {})]"), "already has a backend"),
     "bad_spec": (HOOK.format("opgauge_specs", "['site/bad']"), "bad.yaml:1: "),
     "fussy": (
-        "import opgauge\nclass Fussy(opgauge.Backend):\n    name = 'fussy'\n    def unavailable(self): return 'buy one'\n"
+        "import opgauge\nclass Fussy(opgauge.Backend):\n    name = 'fussy'\n"
+        + "    def unavailable(self): return 'buy one'\n"
         + HOOK.format("opgauge_backends", "[Fussy()]"),
         "buy one",
     ),

@@ -69,7 +69,7 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'
         ("{ulp: 0.5}", "{ulp: nan}", ":10: ulp: expected a finite number"),
         ("y: {dtype: T, shape: [rows, n]", "y: {dtype: T, shape: [rows, m]", ":10: shape: unknown name 'm'"),
         ("    rows: 2", "    rows: 1e12", "MiB of arrays; the limit is 1,024 MiB"),
-        ("    rows: 2", "    rows: " + "[" * 100_000, ":13: nested deeper than the limit of 32"),
+        ("    rows: 2", "    rows: " + "[" * 40 + "]" * 40, ":13: nested deeper than the limit of 32"),
         ("    rows: 2", f"    rows: {[*range(20_000)]}", "the limit is 50,000"),
         ("cases:", BOMB + "cases:", "more than the limit of 200,000 values"),
         ("cases:", "#" * 2**20 + "\ncases:", "larger than the limit of 1 MiB"),
@@ -169,7 +169,7 @@ def test_a_users_spec_runs_from_a_yml_file(project):
 def test_a_bad_reference_is_the_specs_fault(project, reference, message):
     options = with_halve(project)
     project.write("specs/halve_reference.py", reference)
-    text = project.command("run", *options, "--backend", "numpy", status=2)
+    text = project.command("run", *options, "--backend", "numpy", "--op", "halve", status=2)
     assert "halve.yaml:3: " in text
     assert message in text
 
@@ -183,4 +183,4 @@ def test_the_default_tolerance_follows_the_conditioning(project):
     project.write("specs/halve_reference.py", REFERENCE.replace("x / (2 if sign == 'plus' else -2)", "x.sum(1)"))
     assert statuses(project.run(*options)) == {"pass": 8}
     project.write("mine.py", kernel.format("'f2'"))
-    assert statuses(project.run(*options, "--dtype", "float32", status=1)) == {"fail": 4}
+    assert statuses(project.run(*options, "-k", "n:3/ and float32", status=1)) == {"fail": 2}

@@ -1,5 +1,6 @@
 """Finds plugins, and turns the name of a backend into the backend. This imports the code under test."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import EntryPoint, entry_points
@@ -141,9 +142,8 @@ class NamedSource:
 
 def find_backend(text: str, plugins: Sequence[Plugin]) -> NamedSource:
     """`NAME` or `FILE`, with `:key=value,...` after it for options."""
-    name, colon, rest = text.rpartition(":")
-    if not colon or "=" not in rest or Path(text).is_file():
-        name, rest = text, ""
+    split = None if Path(text).is_file() else re.fullmatch(r"(.*?):(\w+=.*)", text)
+    name, rest = split.groups() if split else (text, "")
     options = tuple(sorted((key, value) for key, _, value in (o.partition("=") for o in rest.split(",") if o)))
     for plugin in plugins:
         if name in plugin.backends:

@@ -45,6 +45,13 @@ cases:
       y: {min_snr_bits: {float32: 19, float16: 12, bfloat16: 9}}
       mean: {min_snr_bits: 19.5}
       variance: {min_snr_bits: 19.5}
+  long_offset:
+    why: On long rows the bound is too wide to see one-pass variance, but the statistics do.
+    batch: 256
+    n: 4099
+    T: float32
+    x: {normal: {mean: 100}}
+    gates: {variance: {min_snr_bits: 15}}
   extreme: {use: extreme_data, suite: extreme}
 
 benchmarks:

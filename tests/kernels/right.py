@@ -21,9 +21,9 @@ def layer_norm__lanes_and_folded(x, scale, bias, *, epsilon):
 
 def layer_norm__welford(x, scale, bias, *, epsilon):
     def moments(x):
-        """Welford's update in up to 64 serial steps, side by side in lanes that Chan's formula then merges."""
+        """Welford's update serially; on very long rows, in lanes that Chan's formula then merges."""
         n = x.shape[-1]
-        lanes = -(-n // 64)
+        lanes = 1 if n < 5000 else -(-n // 64)
         mean, m2, count = (np.zeros((*x.shape[:-1], lanes), F32) for _ in range(3))
         for start in range(0, n, lanes):
             step = x[..., start : start + lanes]

@@ -40,9 +40,7 @@ def surroundings(array: Array) -> tuple[Array, int] | None:
 
 
 def _view(memory: Array, layout: Layout, start: int, strides: Shape) -> Array:
-    return np.ndarray(
-        layout.shape, layout.dtype, memory.view(_Arena), start, strides if 0 not in layout.shape else None
-    )
+    return np.ndarray(layout.shape, layout.dtype, memory, start, strides if 0 not in layout.shape else None)
 
 
 class Guarded:
@@ -52,7 +50,7 @@ class Guarded:
         self.name, self._gap = name, gap
         strides, span = _geometry(layout, gap)
         self._memory = bytearray(span + 2 * _GUARD + 128)
-        self._bytes = np.frombuffer(self._memory, np.uint8)
+        self._bytes = _Arena(len(self._memory), np.uint8, self._memory)
         address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
         self._start = _GUARD + -address % 64 + skew * layout.dtype.itemsize % 64
         self._end = self._start + span
@@ -95,7 +93,7 @@ def fenced(values: Array, gap: int, protect: bool) -> Array:
     pages = mmap.mmap(-1, readable + mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
     if protect and _mprotect(ctypes.addressof(ctypes.c_char.from_buffer(pages)) + readable, mmap.PAGESIZE, 0):
         raise OSError("can't protect the page after an input")
-    memory = np.frombuffer(pages, np.uint8, readable)
+    memory = _Arena(readable, np.uint8, pages)
     memory.fill(POISONS[1])
     array = _view(memory, layout, readable - span, strides)
     array[...] = values

@@ -88,7 +88,7 @@ class Executor:
         except BaseException as error:
             if self.reraise or isinstance(error, SetupError):
                 raise
-            kind = {MemoryError: "memory", SystemExit: "crash"}.get(type(error), "error")
+            kind = "memory" if isinstance(error, MemoryError) else "crash" if isinstance(error, SystemExit) else "error"
             return Observation(fault=Fault(kind, f"raised {describe_exception(error)}"))
 
 
