@@ -44,7 +44,8 @@ def unseal(stored: bytes) -> bytes | None:
 
 
 def compiled(target: Target, program: Program) -> bytes:
-    return cached(target, program.name, lambda: compile_module(target.module(program), target.flags))
+    flags = [*target.flags, "--verify=false"]  # the builder has verified it; after each pass too takes a fifth longer
+    return cached(target, program.name, lambda: compile_module(target.module(program), flags))
 
 
 def cached(target: Target, name: str, make: Callable[[], bytes]) -> bytes:

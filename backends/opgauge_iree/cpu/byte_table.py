@@ -22,7 +22,15 @@ def byte_table(isa: Isa, table: Buffer) -> Callable[[Value], Value]:
         in_register = functools.partial(_pshufb, rows)
     else:
         return functools.partial(memory.gather, table)
-    return lambda codes: concatenate([in_register(codes.part(at, width)) for at in range(0, codes.lanes, width)])
+
+    def look_up(codes: Value) -> Value:
+        if codes.lanes <= 4:
+            return memory.gather(table, codes)
+        if codes.lanes < width:
+            return in_register(concatenate([codes] * (width // codes.lanes))).part(0, codes.lanes)
+        return concatenate([in_register(codes.part(at, width)) for at in range(0, codes.lanes, width)])
+
+    return look_up
 
 
 def _intrinsic(name: str, *operands: Value) -> Value:

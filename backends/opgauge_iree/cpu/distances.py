@@ -4,14 +4,12 @@ from typing import Any
 
 from opgauge_iree.cpu import heap, memory
 from opgauge_iree.cpu.task import CpuTask
-from opgauge_iree.cpu.tiles import Tiling
+from opgauge_iree.cpu.tiles import Range, Tiling
 from opgauge_iree.ir.control import loop
 from opgauge_iree.ir.task import Buffer
 from opgauge_iree.ir.values import Value, ceil_div, minimum
 from opgauge_iree.kernels.distances import neighbour
 from opgauge_iree.kernels.metrics import METRICS
-
-Range = tuple[Value, Value]
 
 
 def _share(total: Value, unit: int, part: Value, parts: Value) -> Range:
@@ -39,8 +37,8 @@ def pairwise(
     metric: str,
 ) -> None:
     tiling = Tiling(task, METRICS[metric], workspace + task.id * share, *operands)
-    for row, height, column, width in tiling.groups(*_cell(tiling, m, n, splits)):
-        tiling.measure(height, width, out + (row * n + column), n)
+    for group in tiling.groups(*_cell(tiling, m, n, splits)):
+        tiling.measure(group, out + (group.row * n + group.column), n)
 
 
 def search(
@@ -61,16 +59,31 @@ def search(
     heaps += task.id % splits * m * k
     heap.clear(heaps + rows[0] * k, (rows[1] - rows[0]) * k)
     tile = tiling.spare
-    for row, height, column, width in tiling.groups(rows, columns):
-        tiling.measure(height, width, tile, tiling.block)
-        for i in loop(0, height):
-            heap.offer_all(task, heaps + (row + i) * k, k, tile + i * tiling.block, width, column, tiling.metric.sign)
+    for group in tiling.groups(rows, columns):
+        tiling.measure(group, tile, tiling.block)
+        for i in loop(0, group.height):
+            best, scores = heaps + (group.row + i) * k, tile + i * tiling.block
+            heap.offer_all(task, best, k, scores, group.width, group.column, tiling.metric.sign)
 
 
 def finish_search(
-    task: CpuTask, heaps: Buffer, distances: Buffer, indices: Buffer, m: Value, k: Value, splits: Value, sign: Value
+    task: CpuTask,
+    heaps: Buffer,
+    distances: Buffer,
+    indices: Buffer,
+    m: Value,
+    k: Value,
+    places: Value,
+    splits: Value,
+    sign: Value,
 ) -> None:
-    """Merges each query's heaps into the first, and takes them out from the worst to the best."""
+    """Merges each query's heaps of k into the first, and takes them out from the worst to the best."""
+
+    def put(at: Value, entry: Value) -> None:
+        distance, index = neighbour(*heap.unpack(entry), sign)
+        task.write(distances + at, distance)
+        task.write(indices + at, index.to("i64", signed=True))
+
     for row in task.items(m):
         best = heaps + row * k
         for split in loop(1, splits):
@@ -78,7 +91,7 @@ def finish_search(
                 heap.offer(best, k, memory.load(heaps + ((split * m + row) * k + place)))
         for taken in loop(0, k):
             size = k - 1 - taken
-            distance, index = neighbour(*heap.unpack(memory.load(best)), sign)
-            task.write(distances + (row * k + size), distance)
-            task.write(indices + (row * k + size), index.to("i64", signed=True))
+            put(row * places + size, memory.load(best))
             heap.replace_worst(best, size, memory.load(best + size))
+        for place in loop(k, places):
+            put(row * places + place, heap.empty_entry())

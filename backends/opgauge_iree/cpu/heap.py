@@ -15,9 +15,13 @@ def unpack(entry: Value) -> tuple[Value, Value]:
     return (entry >> 32).to("i32"), entry.to("i32")
 
 
+def empty_entry() -> Value:
+    return constant(NO_KEY << 32, "i64")
+
+
 def clear(entries: Buffer, count: Value) -> None:
     for place in loop(0, count):
-        memory.store(entries + place, constant(NO_KEY << 32, "i64"))
+        memory.store(entries + place, empty_entry())
 
 
 def replace_worst(heap: Buffer, size: Value, entry: Value) -> None:

@@ -69,3 +69,9 @@ def gather(buffer: Buffer, offsets: Value) -> Value:
 def reinterpret(buffer: Buffer, dtype: str) -> Buffer:
     address = buffer.memory + as_value(buffer.offset, INDEX).to("i64") * buffer.itemsize
     return Buffer(address, dtype, buffer.formats)
+
+
+def take_next(counter: Buffer) -> Value:
+    """Add 1 atomically, and give the value before. The numbers are LLVM's for `add` and `monotonic`."""
+    operands = [pointer(counter), constant(1, counter.element)]
+    return emit("llvm.atomicrmw", operands, counter.element, bin_op="1 : i64", ordering="2 : i64").to(INDEX)

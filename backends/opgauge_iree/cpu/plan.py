@@ -31,7 +31,7 @@ class CpuPlan(Plan):
         return Grid(min(items, threads * _TASKS_PER_THREAD if threads > 1 else 1))
 
     def prefers_strided_rows(self, height: int, width: int) -> bool:
-        return width < 4 and height > 16
+        return width < 4 and height > 256
 
     def row_piece(self, rows: int, length: int) -> int:
         # Not by the number of threads, so that results don't depend on it.
@@ -47,13 +47,14 @@ class CpuPlan(Plan):
 
     def search(self, metric: str, p: float, queries: Slot, vectors: Slot, out: Slot, indices: Slot) -> None:
         if out.size:
-            m, k = out.shape
+            (m, places), n = out.shape, vectors.shape[0]
+            k = max(min(places, n), 1)
             # Each split fills heaps of its own, which is wasted work unless it has many more than k vectors.
             tasks, splits, arguments = self._tile(metric, p, queries, vectors, fewest_columns=256 * k)
             heaps = self.scratch("int64", splits * m * k)
             self.launch(distances.search, Grid(tasks), heaps, k, *arguments, metric=metric)
-            grid, sign = self.grid(m, k, 256 * splits * m * k), float(METRICS[metric].sign)
-            self.launch(distances.finish_search, grid, heaps, out, indices, m, k, splits, sign)
+            grid, sign = self.grid(m, k, m * (256 * splits * k + places)), float(METRICS[metric].sign)
+            self.launch(distances.finish_search, grid, heaps, out, indices, m, k, places, splits, sign)
 
     def _tile(
         self, name: str, p: float, queries: Slot, vectors: Slot, fewest_columns: int
@@ -68,10 +69,14 @@ class CpuPlan(Plan):
         splits = tasks if by_columns else 1
 
         panel_size = lanes * max(d, 1) * metric.feature_count
-        # With one group of queries nothing is reused, and a small block stays in the L1 cache.
-        budget = _PANEL_BYTES // (8 if groups == 1 else 1)
+        # With one group of queries nothing is reused, and a small block stays in the L1 cache. With more, a block
+        # should have a few panels however long they are, since the queries are staged anew for each block.
+        budget = _PANEL_BYTES // 8 if groups == 1 else max(_PANEL_BYTES, min(16 * panel_size, 4 * _PANEL_BYTES))
         block = lanes * max(min(budget // (4 * panel_size), _MAX_BLOCK // lanes, panels), 1)
         share = -(-((block + rows) * d * metric.feature_count + rows * block) // 32) * 32
         strides = (self.strides(queries)[0], *self.strides(vectors, column_major=True))
+        # Transposing doesn't pay when each vector is used once or twice, or when most lanes would be empty.
+        by_pairs = strides[2] == 1 and ((m <= 4 and d >= 32 * m * m) or (4 * n <= lanes and d >= 32))
+        by_pairs &= metric.feature_count == 1  # a panel computes features once, and pairs would each time
         workspace = self.scratch("float32", tasks * share)
-        return tasks, splits, [m, n, splits, workspace, share, p, queries, vectors, *strides, d, block]
+        return tasks, splits, [m, n, splits, workspace, share, p, queries, vectors, *strides, d, block, int(by_pairs)]

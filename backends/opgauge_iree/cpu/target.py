@@ -1,41 +1,54 @@
 """Compiles a program for one instruction set."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from opgauge import DTYPES, Inputs
+from opgauge_iree.cpu import memory
 from opgauge_iree.cpu.isa import Isa
 from opgauge_iree.cpu.plan import CpuPlan
 from opgauge_iree.cpu.task import CpuTask
 from opgauge_iree.ir.builder import build_module
+from opgauge_iree.ir.control import Variable, repeat_while
 from opgauge_iree.ir.formats import Formats
 from opgauge_iree.ir.task import Buffer
 from opgauge_iree.ir.values import INDEX, Value
 from opgauge_iree.plan import Plan, Program
 from opgauge_iree.target import Target
 
-# Arrays arrive as addresses. The anchor is there only so that the dispatch has an effect that IREE can see.
+# A dispatch gets the address of a block of 64-bit words: the next task, the number of tasks, the addresses of
+# its arrays, then its numbers. Each workgroup takes tasks until none are left. `main` runs one workgroup and
+# waits; `start` hands some to a pool and returns. The anchor gives the dispatch an effect that IREE can see.
 _SKELETON = """
 stream.executable private @executable {{
-  stream.executable.export public @{name} workgroups(%tasks: index) -> (index, index, index) {{
+  stream.executable.export public @{name} workgroups(%groups: index) -> (index, index, index) {{
     %one = arith.constant 1 : index
-    stream.return %tasks, %one, %one : index, index, index
+    stream.return %groups, %one, %one : index, index, index
   }}
   builtin.module {{
-    func.func @{name}(%anchor: !stream.binding, {parameters}) {{
-      %id = stream.dispatch.workgroup.id[0] : index
-      %count = stream.dispatch.workgroup.count[0] : index
+    func.func @{name}(%anchor: !stream.binding, %block: i64) {{
       %zero = arith.constant 0 : index
       %unused = stream.binding.subspan %anchor[%zero] : !stream.binding -> memref<64xi8>
       return
     }}
   }}
 }}
-util.func public @main(%anchor: !hal.buffer, %count: i64, {parameters}) attributes {{iree.abi.stub}} {{
-  %tasks = arith.index_cast %count : i64 to index
+util.func public @main(%anchor: !hal.buffer, %block: i64) attributes {{iree.abi.stub}} {{
+  %one = arith.constant 1 : index
   %before = hal.tensor.import %anchor : !hal.buffer -> tensor<64xi8>
-  %after = flow.dispatch @executable::@{name}[%tasks](%before, {arguments}) : (tensor<64xi8>, {types}) -> %before
+  %after = flow.dispatch @executable::@{name}[%one](%before, %block) : (tensor<64xi8>, i64) -> %before
   %done = hal.tensor.export %after : tensor<64xi8> -> !hal.buffer
+  util.optimization_barrier %done : !hal.buffer
+  util.return
+}}
+util.func public @start(%anchor: !hal.buffer, %block: i64, %count: i64, %signal: !hal.fence)
+    attributes {{iree.abi.stub}} {{
+  %groups = arith.index_cast %count : i64 to index
+  %before = hal.tensor.import %anchor : !hal.buffer -> tensor<64xi8>
+  %after = flow.dispatch @executable::@{name}[%groups](%before, %block) : (tensor<64xi8>, i64) -> %before
+  %ready = hal.tensor.barrier join(%after : tensor<64xi8>) => %signal : !hal.fence
+  %done = hal.tensor.export %ready : tensor<64xi8> -> !hal.buffer
   util.optimization_barrier %done : !hal.buffer
   util.return
 }}
@@ -62,30 +75,24 @@ class CpuTarget(Target):
         return CpuPlan(names, arrays, self.isa, self.threads)
 
     def module(self, program: Program) -> str:
-        types = ["f32" if type == "f32" else "i64" for type in program.types if type]
-
         # A NaN here is either the default one or comes from a 16-bit input, so its low bits are 0.
-        formats = Formats(
-            converts_float16="F16C" in self.isa.features or self.isa.architecture == "aarch64", has_short_nans=True
-        )
+        formats = Formats("F16C" in self.isa.features or self.isa.architecture == "aarch64", has_short_nans=True)
 
         def body(parameters: list[Any], prologue: list[Any]) -> None:
-            values = map(Value, parameters[1:], types)
-            arguments = [
-                None
-                if type is None
-                else Buffer(next(values), type, formats)
-                if type in DTYPES
-                else next(values).to(type)
-                for type in program.types
-            ]
-            task = CpuTask(self.isa, Value(prologue[0], INDEX), Value(prologue[1], INDEX))
-            program.kernel(task, *arguments, **dict(program.options))
+            block = Buffer(Value(parameters[1], "i64"), "int64", formats)
+            words = (memory.load(block + i) for i in itertools.count(1))
+            count = next(words).to(INDEX)
+            buffers = iter([Buffer(next(words), type, formats) for type in program.types if type in DTYPES])
 
-        skeleton = _SKELETON.format(
-            name=program.name,
-            parameters=", ".join(f"%a{i}: {type}" for i, type in enumerate(types)),
-            arguments=", ".join(f"%a{i}" for i in range(len(types))),
-            types=", ".join(types),
-        )
-        return build_module(skeleton, body)
+            def argument(type: str) -> Buffer | Value:
+                if type in DTYPES:
+                    return next(buffers)
+                return next(words).to(INDEX) if type == INDEX else next(words).bitcast("f64").to(type)
+
+            arguments = [type and argument(type) for type in program.types]
+            id = Variable(memory.take_next(block))
+            with repeat_while(lambda: id < count):
+                program.kernel(CpuTask(self.isa, id.get(), count), *arguments, **dict(program.options))
+                id.set(memory.take_next(block))
+
+        return build_module(_SKELETON.format(name=program.name), body)

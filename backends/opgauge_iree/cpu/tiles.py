@@ -6,13 +6,14 @@ time then run over each panel with all their states in registers, so nothing is 
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from opgauge_iree.cpu import memory
 from opgauge_iree.cpu.isa import Isa
 from opgauge_iree.cpu.task import CpuTask
-from opgauge_iree.ir.control import Variable, assign, branches, loop
+from opgauge_iree.ir.control import Variable, assign, branches, loop, when
 from opgauge_iree.ir.task import Buffer
-from opgauge_iree.ir.values import Value, concatenate, from_elements, maximum, minimum, shuffle
+from opgauge_iree.ir.values import INDEX, Value, concatenate, from_elements, maximum, minimum, select, shuffle
 from opgauge_iree.kernels.metrics import Metric
 
 
@@ -24,6 +25,17 @@ def tile_shape(isa: Isa, metric: Metric) -> tuple[int, int]:
         return 1, lanes if isa.registers > 16 else 2 * lanes
     spare = isa.registers - wide - {1: 2, 2: 3, 3: 4}.get(metric.cost, 6)
     return max(spare // (wide * metric.states), 1), lanes
+
+
+Range = tuple[Value, Value]
+
+
+class Group(NamedTuple):
+    row: Value
+    height: Value
+    column: Value
+    width: Value
+    fetches: Value
 
 
 @dataclass
@@ -41,6 +53,7 @@ class Tiling:
     component_stride: Value
     d: Value
     block: Value  # vectors held at once, a whole number of panels
+    by_pairs: Value  # nonzero to use no panels
 
     def __post_init__(self) -> None:
         self.rows, self.lanes = tile_shape(self.task.isa, self.metric)
@@ -49,36 +62,56 @@ class Tiling:
         self.staged = self.workspace + self.block * self.d * self.metric.feature_count
         self.spare = self.staged + self.rows * self.d * self.metric.feature_count  # room for one tile of distances
 
-    def groups(
-        self, rows: tuple[Value, Value], columns: tuple[Value, Value]
-    ) -> Iterator[tuple[Value, Value, Value, Value]]:
-        """Stage each block of vectors and each group of queries: gives the first and count of both."""
+    def groups(self, rows: Range, columns: Range) -> Iterator[Group]:
+        """Each few queries against each block of vectors."""
         for column in loop(*columns, self.block):
             width = minimum(columns[1] - column, self.block)
-            self._stage_vectors(column, width)
+            with when(self.by_pairs.equals(0)):
+                self._stage_vectors(column, width)
             for row in loop(*rows, self.rows):
-                height = minimum(rows[1] - row, self.rows)
-                self._stage_queries(row, height)
-                yield row, height, column, width
+                # The first group fetches the next block of vectors as it goes, so that memory is never idle.
+                fetches = (row.equals(rows[0]) & self.component_stride.equals(1)).to(INDEX)
+                yield Group(row, minimum(rows[1] - row, self.rows), column, width, fetches)
 
-    def measure(self, height: Value, width: Value, out: Buffer, stride: Value) -> None:
-        """The staged group's distances. Each query's go to a row of `out`."""
-        if self.rows == 1:
-            self._measure([height - 1], width, out, stride)
-            return
-        for fills_tile in branches(height * 3 > self.rows):
-            if fills_tile:  # a short group repeats its last query, which stores the same values again
-                self._measure([minimum(height - 1, i) for i in range(self.rows)], width, out, stride)
-            else:
-                for i in loop(0, height):
-                    self._measure([i], width, out, stride)
+    def measure(self, group: Group, out: Buffer, stride: Value) -> None:
+        """The group's distances. Each query's go to a row of `out`."""
+        for is_staged in branches(self.by_pairs.equals(0)):
+            if not is_staged:
+                self._measure_pairs(group, out, stride)
+                continue
+            self._stage_queries(group.row, group.height)
+            for fills_tile in branches(group.height * 3 > self.rows) if self.rows > 1 else [True]:
+                if fills_tile:  # a short group repeats its last query, which stores the same values again
+                    self._measure([minimum(group.height - 1, i) for i in range(self.rows)], group, out, stride)
+                else:
+                    for i in loop(0, group.height):
+                        self._measure([i], group, out, stride)
 
-    def _measure(self, rows: Sequence[Value], width: Value, out: Buffer, stride: Value) -> None:
+    def _measure_pairs(self, group: Group, out: Buffer, stride: Value) -> None:
+        """One pair at a time, with the lanes along its components."""
+        metric, task = self.metric, self.task
+        task.use_registers(4 if metric.cost <= 3 else 2)
+        for j in loop(0, group.width):
+            vector = self.vectors + (group.column + j) * self.vector_stride
+            for i in loop(0, group.height):
+                query = self.queries + (group.row + i) * self.query_stride
+                state = [Variable(task.varying(0)) for _ in range(metric.states)]
+                for strip in task.strips(self.d):
+                    a, b = metric.features(strip.load(query)), metric.features(strip.load(vector))
+                    assign(state, metric.step(state, a, b, self.p))
+                task.write(out + (i * stride + j), metric.final(task.reduce(state, metric.merge)))
+        task.lanes = self.lanes
+
+    def _measure(self, rows: Sequence[Value], group: Group, out: Buffer, stride: Value) -> None:
         metric, lanes, d = self.metric, self.lanes, self.d
-        features = range(metric.feature_count)
+        features, width = range(metric.feature_count), group.width
+        upcoming = self.vectors + (group.column + self.block) * self.vector_stride
         for start in loop(0, width, lanes):
             states = [[Variable(self.task.varying(0)) for _ in range(metric.states)] for _ in rows]
+            for row in rows:  # its stores are far apart, and each would wait for its cache line
+                self.task.prefetch(out + (row * stride + start + lanes - 1))
             for k in loop(0, d):
+                self.task.prefetch(upcoming + (start * d + k * lanes) * group.fetches)
                 panel = self.panels + (start * d + k * lanes) * len(features)
                 b = [memory.load(panel + f * lanes, lanes) for f in features]
                 for row, state in zip(rows, states, strict=True):
@@ -116,10 +149,11 @@ class Tiling:
                         put(start, k, vectors.widen(memory.load(column, group, live)))
                     continue
                 rows = [vectors + (first + minimum(start + i, width - 1)) * self.vector_stride for i in range(group)]
-                for k in loop(0, d - d % 4, 4):
+                for step in loop(0, select(d < 4, 0, d), 4):
+                    k = minimum(step, d - 4)  # the last four reach back
                     for j, components in enumerate(_transpose([row + k for row in rows])):
                         put(start, k + j, components)
-                for k in loop(d - d % 4, d):
+                for k in loop(0, select(d < 4, d, 0)):
                     put(start, k, vectors.widen(from_elements([memory.load(row + k) for row in rows])))
 
 

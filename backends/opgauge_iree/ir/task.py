@@ -114,6 +114,14 @@ class Task(ABC):
     @abstractmethod
     def strips(self, stop: Value, start: Value | int = 0) -> Iterator[Strip]: ...
 
+    def covering(self, stop: Value, start: Value | int = 0) -> Iterator[Strip]:
+        """Like `strips`, for work that may be done twice: the last strip can reach back, and so need no mask."""
+        return self.strips(stop, start)
+
+    def fitted(self, length: Value) -> Iterator[None]:
+        """Run the body once, with no more lanes than suit rows of this length."""
+        yield
+
     @abstractmethod
     def varying(self, value: Operand, element: str = "f32") -> Value:
         """A starting value for each lane."""
@@ -144,6 +152,11 @@ class Task(ABC):
     def sum(self, value: Value) -> Value:
         return self.reduce([value], lambda a, b: [a[0] + b[0]])[0]
 
+    def rows(self, count: Value, length: Value) -> Iterator[Value]:
+        """This task's share of some rows that are each reduced."""
+        for _ in self.fitted(length):
+            yield from self.items(count)
+
     def pieces(self, rows: Value, length: Value, size: Value | int = 0) -> Iterator[tuple[Value, Value, Value]]:
         """This task's share of all rows, cut into pieces: the row, and each piece's start and stop."""
         size = as_value(size if isinstance(size, Value) else size or self.piece, INDEX)
@@ -156,5 +169,5 @@ class Task(ABC):
     def elements(self, rows: Value, length: Value) -> Iterator[tuple[Value, Strip]]:
         """This task's share of a matrix of independent elements."""
         for row, start, stop in self.pieces(rows, length):
-            for strip in self.strips(stop, start):
+            for strip in self.covering(stop, start):
                 yield row, strip

@@ -45,7 +45,7 @@ def _layer_norm(
     n: Value,
     epsilon: Value,
 ) -> None:
-    for row in task.items(rows):
+    for row in task.rows(rows, n):
         source = x + row * n
         total = Variable(task.varying(0))
         for strip in task.strips(n):
@@ -59,7 +59,7 @@ def _layer_norm(
         variance = task.sum(squares) / n.to("f32")
 
         factor = _reciprocal_root(variance + epsilon)
-        for strip in task.strips(n):
+        for strip in task.covering(n):
             task.prefetch(source + (n + strip.start))
             value = (strip.load(source) - mean) * factor
             value = value * strip.load(scale) if scale else value
@@ -73,14 +73,14 @@ def _normalize_rows(
 ) -> None:
     """Lanes run along the axis. With a `stride`, that many rows are interleaved."""
     task.use_registers(4 if stride is None else 1)
-    for row in task.items(rows):
+    for row in task.rows(rows, n):
         first = row * n if stride is None else row // stride * stride * n + row % stride
         squares = Variable(task.varying(0))
         for strip in task.strips(n):
             value = strip.load_strided(x + first, stride)
             squares += value * value
         factor = _reciprocal_root(task.sum(squares) + epsilon)
-        for strip in task.strips(n):
+        for strip in task.covering(n):
             task.prefetch(x + (first + n + strip.start))
             strip.store_strided(y + first, stride, strip.load_strided(x + first, stride) * factor)
 
@@ -90,7 +90,7 @@ def _normalize_columns(
 ) -> None:
     """Each lane has a column of its own, so nothing is reduced across lanes."""
     for slab, start, stop in task.pieces(outer, inner, piece):
-        for strip in task.strips(stop, start):
+        for strip in task.covering(stop, start):
             squares = Variable(task.varying(0))
             for row in loop(slab * n, slab * n + n):
                 value = strip.load(x + row * inner)

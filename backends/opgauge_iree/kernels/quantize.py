@@ -98,7 +98,7 @@ def _dequantize_reversed(
 ) -> None:
     """Lanes run along the output's rows, and each reads from the input row whose index is its own, reversed."""
     for block, start, stop in task.pieces(ceil_div(n, _WORDS_PER_ITEM), rows, piece):
-        for strip in task.strips(stop, start):
+        for strip in task.covering(stop, start):
             rest, source = Variable(strip.keep(strip.positions()).to("i32")), Variable(task.varying(0, "i32"))
             for axis in loop(0, rank - 1):
                 size = task.read(sizes + axis)

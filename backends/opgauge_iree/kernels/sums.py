@@ -54,7 +54,7 @@ def _sum2(task: Task, x: Buffer, start: Value | int, stop: Value) -> tuple[Value
 
 def _sum_rows(task: Task, x: Buffer, totals: Buffer, rows: Value, n: Value) -> None:
     task.use_registers(4, x.itemsize)
-    for row in task.items(rows):
+    for row in task.rows(rows, n):
         total, error = _sum2(task, x + row * n, 0, n)
         task.write(totals + row, total + error)
 
