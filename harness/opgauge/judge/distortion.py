@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 from opgauge.dtypes import Array, is_float
-from opgauge.judge.error_sample import ErrorSample
+from opgauge.judge.error_sample import EXACT_LIMIT, ErrorSample
 from opgauge.judge.moments import Moments
 from opgauge.judge.summation import CascadedSum
 
@@ -87,6 +87,7 @@ class DistortionStats:
         narrow = all(array.itemsize <= (2 if array.dtype.kind in "iu" else 4) for array in arrays[:2])
         working = np.float32 if narrow else np.float64
         flat = [array.reshape(-1) for array in arrays]
+        self._errors.reserve(min(arrays[0].size, EXACT_LIMIT) if self._errors.count == 0 else 0, working)
         with np.errstate(all="ignore"):
             for start in range(0, arrays[0].size, _BLOCK):
                 self._add(*(side[start : start + _BLOCK].astype(working, copy=False) for side in flat))
@@ -124,7 +125,7 @@ class DistortionStats:
     def _count(self, original: Array, distorted: Array, l1: Array) -> None:
         exact = _count(original == distorted)
         self.num_exact += exact
-        if exact == l1.size:
+        if exact == l1.size or (original * distorted).min() > 0:  # no zeros, and no signs that differ
             return
         was_zero, is_zero, flipped = original == 0, distorted == 0, (original < 0) ^ (distorted < 0)
         self.num_zero_distorted += _count(was_zero > is_zero)
@@ -144,9 +145,10 @@ def _sum_log_ratio(original: Array, l1: Array) -> float:
     ratios = np.abs(original)
     ratios /= l1
     ratios += 1
-    # Two floats differ by an ulp at least, so a ratio is below 2^54, and 16 multiply within float64's range.
+    # Two floats differ by an ulp at least, so 4 ratios multiply within their own type's range, and 16 in float64.
     whole = ratios.size - ratios.size % 16 if ratios.size > 256 else 0
     total = float(np.log(ratios[whole:], dtype=np.float64).sum())
     if whole:
-        total += float(np.log(ratios[:whole].reshape(16, -1).prod(axis=0, dtype=np.float64)).sum())
+        fours = ratios[:whole].reshape(4, -1).prod(axis=0)
+        total += float(np.log(fours.reshape(4, -1).prod(axis=0, dtype=np.float64)).sum())
     return total

@@ -1,6 +1,7 @@
 """The nonzero errors of a stream, kept for the one statistic that needs a median."""
 
 import numpy as np
+import numpy.typing as npt
 
 from opgauge.dtypes import Array
 from opgauge.judge.moments import dot
@@ -19,25 +20,33 @@ class ErrorSample:
 
     def __init__(self) -> None:
         self.count = 0
-        self._blocks: list[Array] = []
-        self._pending = 0
+        self._store: Array = np.empty(0, np.float32)
+        self._held = 0
         self._bins: Array = np.empty(0)
         self._counts: Array = np.empty(0)
 
+    def reserve(self, more: int, dtype: npt.DTypeLike) -> None:
+        """Make room at once, since fresh memory is slow to come by in small pieces."""
+        size, dtype = self._held + more, np.promote_types(dtype, self._store.dtype)
+        if size > self._store.size or dtype != self._store.dtype:
+            store = np.empty(max(size, min(2 * self._held, EXACT_LIMIT)), dtype)
+            store[: self._held] = self._store[: self._held]
+            self._store = store
+
     def add(self, errors: Array) -> None:
+        self.reserve(errors.size, errors.dtype)
+        self._store[self._held : self._held + errors.size] = errors
+        self._held += errors.size
         self.count += errors.size
-        self._pending += errors.size
-        self._blocks.append(errors)
-        if self.count > EXACT_LIMIT and self._pending >= _BATCH:
+        if self.count > EXACT_LIMIT and self._held >= _BATCH:
             self._coarsen()
 
     def merge(self, other: "ErrorSample") -> None:
-        blocks, bins, counts = list(other._blocks), other._bins, other._counts
+        held, bins, counts = other._store[: other._held], other._bins, other._counts
         if bins.size:
             self.count += int(counts.sum())
             self._add_bins(bins, counts)
-        for block in blocks:
-            self.add(block)
+        self.add(held)
 
     def weighted_average(self, largest: float) -> float:
         """The mean under weights exp(4·(d / max d)²), where d is the distance from the median."""
@@ -50,10 +59,9 @@ class ErrorSample:
             median = errors[np.searchsorted(np.cumsum(counts), self.count // 2, side="right")]
             smallest, largest = errors[0], errors[-1]
         else:
-            errors = np.concatenate(self._blocks)
+            errors = self._store[: self._held]
             # Positive floats order as their bits do, and NumPy selects among integers faster.
             errors.view(f"i{errors.itemsize}").partition(self.count // 2)
-            self._blocks = [errors]
             median, smallest = errors[self.count // 2], errors[: self.count // 2 + 1].min()
         reach = max(largest - median, median - smallest)
         if not reach:
@@ -72,8 +80,7 @@ class ErrorSample:
         return float(median) + float(reach) * (weighted / total)
 
     def _coarsen(self) -> None:
-        blocks, self._blocks, self._pending = self._blocks, [], 0
-        errors = np.concatenate(blocks) if blocks else np.empty(0)
+        errors, self._held = self._store[: self._held], 0
         for start in range(0, errors.size, _BATCH):
             batch = errors[start : start + _BATCH].astype(np.float64)
             bits, dropped = batch.view(np.int64), 53 - COARSE_BITS
