@@ -87,3 +87,8 @@ if __name__ == "__main__":
             )
         command("iree-cpu", folder, "opgauge", "run", "-b", "iree-cpu")
         command("iree-cpu through pytest -n 2", folder, "pytest", "-q", "-n", "2")
+        command("every benchmark workload judged", folder, "opgauge", "run", "-b", "iree-cpu", "--suite", "benchmark")
+        spec = (ROOT / "specs/opgauge_specs/two_sum.yaml").read_text().replace("op: two_sum", "op: many")
+        more = f"cases:\n  many: {{batch: {[*range(1, 181)]}, a: {{wide: {{bits: {[*range(100)]}}}}}}}"
+        Path(folder, "many.yaml").write_text(spec.replace("cases:", more))
+        command("36,134 cases", folder, "opgauge", "run", "-b", "numpy", "--specs", "many.yaml", "--op", "many")

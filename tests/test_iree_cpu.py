@@ -105,6 +105,12 @@ def test_working_in_place_is_safe():
     assert np.array_equal(total.astype(float) + error, X.astype(float) + X * np.float32(1e-9))
 
 
+def test_working_in_place_on_strided_rows():
+    kernel, codes = opgauge.kernel("iree-cpu", "sigmoid_qu8"), CODES.copy()
+    kernel(codes[:, :7], out=codes[:, :7], **SIGMOID)
+    assert np.array_equal(codes, np.hstack([kernel(CODES, **SIGMOID)[:, :7], CODES[:, 7:]]))
+
+
 def test_nothing_is_copied_and_a_search_holds_only_tiles():
     vectors, search = np.ones((1_000_000, 8), np.float32), opgauge.kernel("iree-cpu", "knn")
     normalize, out = opgauge.kernel("iree-cpu", "l2_normalize"), np.empty_like(vectors)

@@ -106,6 +106,12 @@ def test_only_a_whole_dtype_or_value_is_a_skip(project, when, expected):
     assert statuses(project.run(*options, status=int("fail" in expected))) == expected
 
 
+def test_an_empty_call_does_not_spoil_a_skip(project):
+    kernel = misbehaving("raise NotImplementedError", "x.size and x.dtype == np.float16")
+    options = with_halve(project, kernel, SPEC.replace("[1, 4, 9]", "[0, 4]"))
+    assert statuses(project.run(*options)) == {"pass": 6, "skip": 2}
+
+
 def test_a_selection_does_not_turn_a_refusal_into_a_skip(project):
     options = with_halve(project, misbehaving("raise NotImplementedError"))
     assert statuses(project.run(*options, "-k", "halve/sizes/n:4/sign:plus/float32", status=1)) == {"fail": 1}

@@ -156,6 +156,17 @@ def test_what_a_device_lacks_is_refused_with_the_reason(vulkan, monkeypatch):
         opgauge.kernel("iree-vulkan", "pack_uint32")(CODES)
 
 
+def test_a_device_without_float64_skips_it(vulkan, monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("VK_ERROR_FEATURE_NOT_PRESENT")
+
+    monkeypatch.setattr("opgauge_iree.runtime.Runtime.load", refuse)
+    with pytest.raises(NotImplementedError, match="can't load float64 kernels"):
+        opgauge.kernel("iree-vulkan", "compensated_sum")(np.ones(3))
+    with pytest.raises(RuntimeError, match=r"^VK_ERROR"):
+        opgauge.kernel("iree-vulkan", "compensated_sum")(np.ones(3, np.float32))
+
+
 def test_a_software_devices_loop_limit_is_never_silent(vulkan):
     x = np.ones((1, 128 * 40_000), np.float32)
     try:

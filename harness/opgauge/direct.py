@@ -71,23 +71,19 @@ def as_function(backend: Backend, op: Operation) -> Callable[..., Any]:
         if out is None:
             result = run(inputs, [np.empty(shape, dtype) for shape, dtype in layouts])
             return result[0] if len(layouts) == 1 and isinstance(result, tuple | list) else result
-        return _run_into(run, inputs, out)
+        # No kernel is asked to work in place, so an overlapping result goes through new arrays.
+        result = function(*inputs, **attributes) if _overlaps(inputs, out) else run(inputs, out)
+        for array, filled in zip(out, result if isinstance(result, tuple | list) else (result,), strict=True):
+            if filled is not array:
+                array[...] = filled
+        return out[0] if len(out) == 1 else out
 
     function.__name__, function.__doc__ = op.name, op.summary
     return function
 
 
-def _run_into(run: Callable[[Inputs, Sequence[Array]], Any], inputs: Inputs, out: Sequence[Array]) -> Any:
-    targets = out
+def _overlaps(inputs: Inputs, out: Sequence[Array]) -> bool:
     for array in out:
         if not array.flags.writeable:
             raise ValueError("out is read-only")
-        for other in inputs:
-            # No kernel is asked to work in place, so overlapping outputs go through new arrays.
-            if other is not None and np.may_share_memory(array, other):
-                targets = [np.empty(a.shape, a.dtype) for a in out]
-    result = run(inputs, targets)
-    for array, filled in zip(out, result if isinstance(result, tuple | list) else (result,), strict=True):
-        if filled is not array:
-            array[...] = filled
-    return out[0] if len(out) == 1 else out
+    return any(other is not None and np.may_share_memory(array, other) for array in out for other in inputs)

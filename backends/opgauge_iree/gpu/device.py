@@ -47,9 +47,9 @@ class GpuDevice(Device):
             try:
                 self._functions[program] = self.runtime.load(binary)
             except RuntimeError as error:
-                if "does not support any variant" not in str(error):
+                if "float64" not in program.types:  # the one feature that the driver's report leaves out
                     raise
-                raise NotImplementedError(f"{self.found.name} lacks a feature that {program.name} needs") from None
+                raise NotImplementedError(f"{self.found.name} can't load float64 kernels: {error}") from None
         return self._functions[program]
 
     def load(self, plan: Plan) -> Kernel:

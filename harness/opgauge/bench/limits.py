@@ -11,19 +11,23 @@ from opgauge.machine import cpu_count
 
 
 def _best_time(work: Callable[[], object], seconds: float) -> float:
-    best, deadline = float("inf"), time.perf_counter() + seconds
-    for _ in range(3):
-        while (start := time.perf_counter()) < deadline or best == float("inf"):
-            work()
-            best = min(best, time.perf_counter() - start)
-    return best
+    times, deadline = list[float](), time.perf_counter() + seconds
+    while (start := time.perf_counter()) < deadline or len(times) < 3:
+        work()
+        times.append(time.perf_counter() - start)
+    return min(times)
 
 
 @functools.cache
 def copy_bandwidth(size: int) -> float:
     """Bytes read and written each second by a copy that touches `size` bytes, so in the same level of cache."""
     threads = cpu_count()
-    source, target = np.ones((2, threads, max(size // 2 // threads, 64)), np.uint8)
+    # Half a page apart: some processors copy several times slower between addresses that nearly match.
+    length = max(size // 2 // threads // 4096, 1) * 4096
+    memory = np.ones(2 * threads * length + 2048, np.uint8)
+    source, target = (
+        part.reshape(threads, length) for part in (memory[: threads * length], memory[-threads * length :])
+    )
     repeats = max((4 << 20) // source.nbytes, 1)  # so that handing work to a thread doesn't count
 
     def copy(part: int) -> None:

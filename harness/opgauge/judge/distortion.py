@@ -11,7 +11,7 @@ from opgauge.judge.error_sample import EXACT_LIMIT, ErrorSample
 from opgauge.judge.moments import Moments
 from opgauge.judge.summation import CascadedSum
 
-_BLOCK = 1 << 15  # a block and its temporaries stay in the L2 cache
+_BLOCK = 1 << 16  # stays in the caches, and makes the cost of a NumPy call small
 _COUNTS = (
     "num_exact",
     "num_rounded_to_zero",
@@ -20,6 +20,10 @@ _COUNTS = (
     "num_nonfinite",
     "num_nonfinite_mismatch",
 )
+
+# glibc returns freed temporaries to the system, and faults them in anew for the next block, unless it has seen a
+# larger allocation freed. So show it one; its pages are never touched.
+np.empty(16 << 20, np.uint8)
 
 
 class DistortionStats:

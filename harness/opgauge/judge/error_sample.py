@@ -1,5 +1,7 @@
 """The nonzero errors of a stream, kept for the one statistic that needs a median."""
 
+from typing import Any
+
 import numpy as np
 import numpy.typing as npt
 
@@ -24,6 +26,9 @@ class ErrorSample:
         self._held = 0
         self._bins: Array = np.empty(0)
         self._counts: Array = np.empty(0)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_store": self._store[: self._held]}  # without the room that was never written
 
     def reserve(self, more: int, dtype: npt.DTypeLike) -> None:
         """Make room at once, since fresh memory is slow to come by in small pieces."""

@@ -1,7 +1,6 @@
 """The first four moments of a stream."""
 
 import math
-import threading
 
 import numpy as np
 
@@ -16,16 +15,6 @@ def dot(a: Array, b: Array) -> float:
     whole = a.size - a.size % _ROW
     rows = np.vecdot(a[:whole].reshape(-1, _ROW), b[:whole].reshape(-1, _ROW))
     return float(rows.sum(dtype=np.float64)) + float(a[whole:] @ b[whole:])
-
-
-_threads = threading.local()
-
-
-def _work_arrays(size: int) -> tuple[Array, Array]:
-    """Reused, since the allocator would hand arrays of this size back to the system after every block."""
-    if size > getattr(_threads, "size", 0):
-        _threads.size, _threads.arrays = size, np.empty((2, size + 24))  # not a multiple of a page apart
-    return _threads.arrays[0, :size], _threads.arrays[1, :size]
 
 
 class Moments:
@@ -66,8 +55,7 @@ class Moments:
         part.count, part.min, part.max, part.mean = block.size, low, high, low
         total = low * block.size
         if low < high:
-            deviations, squares = _work_arrays(block.size)
-            deviations[...] = block
+            deviations = block.astype(np.float64)
             size = max(-low, high)
             part._unit = 1.0 if 1e-40 < size < 1e40 else _power_of_two(size)
             if part._unit != 1:
@@ -75,7 +63,7 @@ class Moments:
             scaled_total = float(deviations.sum())
             total, part.mean = scaled_total * part._unit, scaled_total / block.size * part._unit
             deviations -= scaled_total / block.size
-            np.square(deviations, out=squares)
+            squares = np.square(deviations)
             part._m2, part._m3 = dot(deviations, deviations), dot(squares, deviations)
             part._m4 = dot(squares, squares)
         self.merge(part)

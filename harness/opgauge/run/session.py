@@ -151,6 +151,8 @@ class Session:
             key = (backend, op.name, name, value)
             if key not in self._left_out:
                 alike = [c for c in cases_of(op) if not c.refused and _enumerated(op, c).get(name) == value]
+                # A kernel may well answer an empty call before it looks at anything else.
+                alike = [c for c in alike if all(0 not in d.layout.shape for d in c.draws.values() if d)]
                 alike.sort(key=lambda c: c.elements)
                 self._left_out[key] = bool(alike) and all(
                     self.sandbox(backend).exercise(op, make_trial(op, c, self.seed)).refusal == "unsupported"

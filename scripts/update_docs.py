@@ -1,0 +1,55 @@
+"""Fills in the generated parts of the docs. With --check, exits 1 if any is out of date.
+
+A part lies between `<!-- from: SOURCE -->` and `<!-- end -->`. SOURCE is a file to quote, or a name below.
+"""
+
+import inspect
+import re
+import sys
+from pathlib import Path
+
+from opgauge.cases.distributions import DISTRIBUTIONS
+from opgauge.cases.families import FAMILIES
+from opgauge.report.datasheet import render_datasheets
+from opgauge.run.catalog import Catalog
+
+ROOT = Path(__file__).parents[1]
+
+
+def table(title, functions):
+    rows = [f"| {title} | what it is |", "| --- | --- |"]
+    for name, function in functions.items():
+        keywords = [p for p in inspect.signature(function).parameters.values() if p.kind is p.KEYWORD_ONLY]
+        listed = ", ".join(p.name if p.default is p.empty else f"{p.name}: {p.default}" for p in keywords)
+        rows.append(f"| `{name}`{f' `{{{listed}}}`' if listed else ''} | {' '.join(function.__doc__.split())} |")
+    return "\n".join(rows) + "\n"
+
+
+def operations():
+    shipped = Catalog.load().operations.values()
+    return render_datasheets(op for op in shipped if "opgauge_specs" in op.document.place.file)
+
+
+def part(source):
+    if source in GENERATED:
+        return GENERATED[source]()
+    path = ROOT / source
+    language = Path(path.name.removesuffix(".template")).suffix[1:]
+    text = path.read_text(encoding="utf-8").replace("{{name}}", "energy")
+    return f"```{language.replace('py', 'python')}\n{text}```\n"
+
+
+GENERATED = {
+    "operations": operations,
+    "families": lambda: table("family", FAMILIES),
+    "distributions": lambda: table("distribution", DISTRIBUTIONS),
+}
+
+if __name__ == "__main__":
+    for page in sorted(ROOT.glob("docs/*.md")):
+        old = page.read_text(encoding="utf-8")
+        new = re.sub(r"(<!-- from: (\S+) -->\n).*?(?=<!-- end -->)", lambda m: m[1] + part(m[2]), old, flags=re.DOTALL)
+        if new != old and "--check" in sys.argv:
+            sys.exit(f"{page} is out of date; run scripts/update_docs.py")
+        if new != old:
+            page.write_text(new, encoding="utf-8")
