@@ -98,6 +98,14 @@ def test_any_number_of_threads(threads, m, n):
     assert_conforms(backend, "compensated_sum", vectors.reshape(-1))
 
 
+def test_rows_of_no_length():
+    assert opgauge.kernel("iree-cpu", "compensated_sum")(np.empty((2, 0), np.float32)).tolist() == [0, 0]
+    assert opgauge.kernel("iree-cpu", "pack_uint32")(np.empty((2, 0), np.int8)).shape == (2, 0)
+    nothing = np.empty((3, 0), np.float32)
+    assert_conforms("iree-cpu", "pairwise_distance", nothing, nothing, metric="l2")
+    assert_conforms("iree-cpu", "layer_norm", nothing, None, None)
+
+
 def test_working_in_place_is_safe():
     a, b = X.copy(), X * np.float32(1e-9)
     total, error = opgauge.kernel("iree-cpu", "two_sum")(a, b, out=(b, a))

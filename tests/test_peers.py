@@ -59,7 +59,7 @@ FINDINGS = [
         "knn",
         [np.full((1000, 128), 10000, "f4"), np.full((1, 128), 10001, "f4")],
         {"metric": "l2", "k": 1},
-        None,
+        0,
         128,
     ),
     ("faiss", "l2_normalize", [f32(1, np.nan)], {"axis": 0}, 1, np.nan),
@@ -88,4 +88,4 @@ def test_findings(backend, name, inputs, attributes, gives, right):
     need(backend)
     op, theirs = operations()[name], outputs(backend)
     assert Expectation(op, inputs, op.complete(attributes), {}).judge(theirs).fault
-    assert gives is None or theirs[0].flat[0] == pytest.approx(gives, rel=1e-4)
+    assert theirs[0].flat[0] == pytest.approx(gives, rel=1e-4)

@@ -61,6 +61,12 @@ def test_a_fault_is_one_cases_verdict(project, action, kind, reason):
     assert reason in failed["reason"]
 
 
+def test_a_kernel_that_keeps_hanging_gets_less_time(project):
+    options = with_halve(project, misbehaving("time.sleep(60)", "True"))
+    report = project.run(*options, "-k", "float32 and plus", "--timeout", 3, "--jobs", 1, status=1)
+    assert [result["reason"][-3:] for result in report["results"]] == ["3 s", "3 s", "2 s"]
+
+
 def test_a_kernel_that_eats_memory_is_stopped(project, monkeypatch):
     with_halve(project, misbehaving("kept = [(np.ones(2**22), time.sleep(0.01)) for _ in range(60)]"))
     monkeypatch.setattr(sandbox, "MEMORY_ALLOWANCE", 200 << 20)

@@ -52,6 +52,7 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'
         ("    rows: 2", "    rows: 2\n    rows: 3", ":14: duplicate key 'rows', first seen on line 13"),
         ("    rows: 2", "\trows: 2", ":13: a tab indents this line"),
         ("    rows: 2", "    rows: &a [*a]", ":13: the alias *a is inside its own anchor: a cycle"),
+        ("op: halve", "op:\N{NO-BREAK SPACE}halve", "a no-break space"),
         ("    rows: 2", "    rows: -2", ":13: rows: expected a whole number of at least 0, found '-2'"),
         ("    rows: 2", "    row: 2", ":13: unknown key 'row' (did you mean 'rows'?)"),
         ("    rows: 2", "    x: normel", ":13: x: unknown distribution 'normel' (did you mean 'normal'?)"),

@@ -17,7 +17,7 @@ cases:
   tails: {along: n}
   row_tails: {use: tails, along: batch, n: 7}
   thresholds: {along: [n, batch], batch: 1, n: 3, x: {cancelling: {bits: 6}}}
-  empty: {along: [batch, n]}
+  empty: {along: batch}
   ranks:
   hard_data: {n: [5, 67, 1100]}
   one_nan:

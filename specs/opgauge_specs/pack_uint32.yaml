@@ -17,7 +17,7 @@ cases:
   tails: {along: n}
   row_tails: {use: tails, along: batch, n: 6}
   thresholds: {along: [n, batch], batch: 2, n: 3}
-  empty: {along: [batch, n]}
+  empty: {along: batch}
   ranks: {n: [7, 8]}
   extremes:
     why: A negative value must not spread its sign into the lanes before it.

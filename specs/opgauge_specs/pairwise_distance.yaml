@@ -51,8 +51,7 @@ cases:
     metric: [l2, inner_product]
     queries: {normal: {mean: 100}}
     vectors: {normal: {mean: 100}}
-    each: [{m: 1030, n: 9, d: 128}, {m: 130, n: 1030, d: 5}]
-    turns: T
+    each: [{m: 1030, n: 9, d: 128, T: float32}, {m: 130, n: 1030, d: 5, T: float32}, {m: 260, n: 130, d: 9, T: float16}]
   long:
     why: The bound grows with d, and would hide arithmetic as narrow as TF32.
     m: 16

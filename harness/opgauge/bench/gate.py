@@ -58,7 +58,7 @@ class Gate:
         except util.UserError as error:
             raise SetupError(str(error)) from None
         try:
-            machine.Machine.load()
+            machine.MachineCollection.load(machine.Machine.get_unique_machine_name())
         except util.UserError:
             _asv("machine", "--yes")
         self.folder /= machine.Machine.load().machine

@@ -139,7 +139,7 @@ class Expectation:
         scale = np.maximum(np.abs(bound.value[wrong]), np.median(finite) if finite.size else 0)
         slight = (sizes <= (scale / 64 if is_float(bound.dtype) else 1)).all() and np.isfinite(sizes).all()
         names = ["rows" if isinstance(entry, Dims) else entry.text for entry in output.shape] or [""]
-        width = names[-1] if names[-1].isidentifier() and names[-1] != "rows" and not output.reversed else "columns"
+        width = names[-1] if names[-1].isidentifier() and names[-1] != "rows" and not output.reversed else "width"
         axes = [names[0] if len(names) == 2 and names[0].isidentifier() and not output.reversed else "rows", width]
         traits = evidence.traits(output.name, axes, bound, got, wrong)
         return Fault("inexact" if slight else "wrong", reason, traits, len(wrong))

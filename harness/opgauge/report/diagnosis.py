@@ -34,6 +34,8 @@ def conditions(failed: Sequence[Parameters], passed: Sequence[Parameters]) -> li
             break
         chosen.append(words)
         passed = left
+        if "%" in words:  # a second remainder is nearly always an echo of the first
+            candidates = [candidate for candidate in candidates if "%" not in candidate[0]]
     return chosen
 
 
@@ -77,9 +79,8 @@ def _candidates(failed: Sequence[Parameters], passed: Sequence[Parameters]) -> I
         others = {case[name] for case in passed if name in case} - seen
         if name in sizes:
             yield from _size_conditions(name, seen, others)
-        if len(seen) == 1 or (
-            len(seen) <= 4 and name not in sizes and len(seen) <= len(others) + 1 and not _has_usual(name, seen, passed)
-        ):
+        is_short_list = len(seen) <= min(4, len(others)) and name not in sizes and not _has_usual(name, seen, passed)
+        if len(seen) == 1 or is_short_list:
             yield _on(name, f"{name} is {_listed(seen)}", seen.__contains__)
         elif 0 < len(others) <= 2 and name not in sizes:
             yield _on(name, f"{name} is not {_listed(others)}", seen.__contains__)

@@ -1,6 +1,9 @@
 """One backend in a persistent worker, which is replaced whenever it can't be trusted."""
 
+import collections
 import functools
+import math
+import time
 from collections.abc import Sequence
 
 from opgauge.cases.trial import Trial
@@ -23,6 +26,8 @@ class Sandbox:
         self.worker: Worker[Executor] | None = None
         self._ops: dict[str, Operation] = {}
         self._loaded_memory = 0
+        self._hangs = collections.Counter[str]()
+        self._slowest = 0.0
 
     def describe(self, ops: Sequence[Operation]) -> Description:
         try:
@@ -60,17 +65,25 @@ class Sandbox:
             self._loaded_memory = self.worker.memory
         return self.worker
 
+    def _patience(self, op: Operation) -> float:
+        """A kernel that keeps hanging has failed already, and would take hours at the full timeout."""
+        if self._hangs[op.name] < 2:
+            return self.timeout
+        return min(self.timeout, max(2, math.ceil(20 * self._slowest)))
+
     def _attempt(self, op: Operation, trial: Trial, fence: bool) -> Observation:
         worker = self._start()
         size = sum(array.nbytes for array in trial.inputs if array is not None)
-        worker.timeout = self.timeout
+        worker.timeout, started = self._patience(op), time.monotonic()
         worker.max_memory = self._loaded_memory + MEMORY_ALLOWANCE + MEMORY_PER_INPUT_BYTE * size
         try:
             if self._ops.get(op.name) is not op:
                 worker.call(Executor.learn, op)
                 self._ops[op.name] = op
             observation = worker.call(Executor.exercise, op.name, trial, fence)
+            self._slowest = max(self._slowest, time.monotonic() - started)
         except WorkerLost as lost:
+            self._hangs[op.name] += lost.kind == "hang"
             observation = Observation(fault=Fault(lost.kind, str(lost)))
         except BaseException:
             self.close()  # its answer may still be on the way

@@ -130,6 +130,8 @@ def parse(source: bytes, file: str) -> Node:
             message += f" ({error.context} from line {error.context_mark.line + 1})"
         if any(re.match(rb" *\t", text) for text in source.splitlines()[line : line + 1]):
             message = "a tab indents this line; YAML needs spaces"
+        elif any("\N{NO-BREAK SPACE}".encode() in text for text in source.splitlines()[max(line - 1, 0) : line + 1]):
+            message += "; there is a no-break space near it, which YAML doesn't count as a space"
         raise Place(file, line + 1).error(message) from None
     except yaml.reader.ReaderError as error:
         place = Place(file, source[: error.position].count(b"\n") + 1)

@@ -73,7 +73,7 @@ def read_spec(source: bytes, file: str) -> Operation:
             raise fields["dtypes"].error(f"no required input has the dtype {variable}")
     op = Operation(
         name=fields["op"].require_name(fields["op"].text("a name")),
-        summary=fields["summary"].text() if "summary" in fields else "",
+        summary=fields["summary"].text() if "summary" in fields and fields["summary"].value else "",
         reference=Function.read(fields["reference"]),
         dtypes=dtypes,
         inputs=inputs,
