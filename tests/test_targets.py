@@ -196,10 +196,9 @@ def test_bundles_that_do_not_fit_are_refused(project):
 
 
 # Every program, with its tails, in a time that emulation allows. .ci/full runs the whole suite.
-EMULATED = os.environ.get(
-    "OPGAUGE_EMULATED_CASES",
-    "not (thresholds or long or large or hard_data or row_tails or sorted) or :66003/ and _sum or middle_thresholds and /n:513/",
-)
+SUBSET = "not (thresholds or long or large or hard_data or row_tails or sorted)"
+SUBSET += " or :66003/ and _sum or middle_thresholds and /n:513/"
+EMULATED = os.environ.get("OPGAUGE_EMULATED_CASES", SUBSET)
 
 
 @pytest.mark.slow
