@@ -14,6 +14,10 @@ from asv.environment import Environment
 class CurrentPython(Environment):  # type: ignore[misc]
     tool_name = "opgauge"
 
+    def __init__(self, conf: Any, python: str, requirements: Any, tagged_env_vars: Any) -> None:
+        self._requirements = requirements  # asv reads this before it sets it
+        super().__init__(conf, python, requirements, tagged_env_vars)
+
     def _setup(self) -> None:
         Path(self._path).mkdir(parents=True, exist_ok=True)
 

@@ -44,7 +44,7 @@ def init(backend: options.Backends, op: options.Ops = None, specs: options.Specs
         "project": Path.cwd().name,
         "repo": ".",
         "branches": [git("branch", "--show-current") or "HEAD"],
-        "plugins": ["opgauge.bench.asv_environment"],
+        "plugins": [".opgauge.bench.asv_environment"],  # the dot is how asv is told to import a module
         "environment_type": "opgauge",
         **{f"{step}_command": [] for step in ("build", "install", "uninstall")},
         **{f"{kind}_dir": f".asv/{kind}" for kind in ("env", "results", "html")},
