@@ -63,7 +63,9 @@ def search(
         tiling.measure(group, tile, tiling.block)
         for i in loop(0, group.height):
             best, scores = heaps + (group.row + i) * k, tile + i * tiling.block
-            heap.offer_all(task, best, k, scores, group.width, group.column, tiling.metric.sign)
+            heap.offer_all(
+                task, best, k, scores, group.width, group.column, group.column - columns[0], tiling.metric.sign
+            )
 
 
 def finish_search(
@@ -92,6 +94,6 @@ def finish_search(
         for taken in loop(0, k):
             size = k - 1 - taken
             put(row * places + size, memory.load(best))
-            heap.replace_worst(best, size, memory.load(best + size))
+            heap.sink(best, size, memory.load(best + size))
         for place in loop(k, places):
             put(row * places + place, heap.empty_entry())

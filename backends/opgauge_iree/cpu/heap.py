@@ -7,7 +7,7 @@ from opgauge_iree.cpu import memory
 from opgauge_iree.cpu.task import CpuTask
 from opgauge_iree.ir.control import Variable, branches, loop, repeat_while, when
 from opgauge_iree.ir.task import Buffer
-from opgauge_iree.ir.values import INDEX, Value, constant, emit, maximum, minimum
+from opgauge_iree.ir.values import INDEX, Value, as_value, constant, emit, maximum, minimum
 from opgauge_iree.kernels.distances import NO_KEY, from_key, to_key
 
 
@@ -24,8 +24,10 @@ def clear(entries: Buffer, count: Value) -> None:
         memory.store(entries + place, empty_entry())
 
 
-def replace_worst(heap: Buffer, size: Value, entry: Value) -> None:
-    hole, child = Variable(constant(0, INDEX)), Variable(constant(1, INDEX))
+def sink(heap: Buffer, size: Value, entry: Value, place: Value | int = 0) -> None:
+    """Put the entry in that place, by default the worst one's, and let it settle."""
+    hole = Variable(as_value(place, INDEX))
+    child = Variable(2 * hole + 1)
     with repeat_while(lambda: child < size):
         left, right = memory.load(heap + child), memory.load(heap + minimum(child + 1, size - 1))
         worse, at = maximum(left, right), child + (right > left).to(INDEX)
@@ -37,15 +39,18 @@ def replace_worst(heap: Buffer, size: Value, entry: Value) -> None:
     memory.store(heap + hole, entry)
 
 
-def offer(heap: Buffer, size: Value, entry: Value) -> None:
+def offer(heap: Buffer, size: Value, entry: Value, place: Value | int = 0) -> None:
     with when(entry < memory.load(heap)):
-        replace_worst(heap, size, entry)
+        sink(heap, size, entry, place)
 
 
 def offer_all(
-    task: CpuTask, heap: Buffer, size: Value, distances: Buffer, count: Value, first: Value, sign: int
+    task: CpuTask, heap: Buffer, size: Value, distances: Buffer, count: Value, first: Value, seen: Value, sign: int
 ) -> None:
-    """Nearly all fail one vector comparison with the worst so far. The others are offered one by one."""
+    """Nearly all fail one vector comparison with the worst so far. The others are offered one by one.
+
+    The heap has `seen` candidates before these. Until it is full it fills from the back, where sinking is short.
+    """
     lanes, bits = task.lanes, f"i{task.lanes}"
     for start in loop(0, count, lanes):
         limit = from_key(unpack(memory.load(heap))[0])
@@ -57,4 +62,4 @@ def offer_all(
             waiting.set(waiting & (waiting - 1))
             with when(at < count):  # the tile holds stale values past its end
                 key = to_key(memory.load(distances + at) * sign)
-                offer(heap, size, (key.to("i64") << 32) | (first + at).to("i64"))
+                offer(heap, size, (key.to("i64") << 32) | (first + at).to("i64"), maximum(size - 1 - seen - at, 0))

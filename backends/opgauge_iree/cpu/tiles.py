@@ -58,6 +58,7 @@ class Tiling:
     def __post_init__(self) -> None:
         self.rows, self.lanes = tile_shape(self.task.isa, self.metric)
         self.task.lanes = self.lanes
+        self.stages_queries = self.queries.dtype != "float32" or self.metric.feature_count > 1
         self.panels = self.workspace
         self.staged = self.workspace + self.block * self.d * self.metric.feature_count
         self.spare = self.staged + self.rows * self.d * self.metric.feature_count  # room for one tile of distances
@@ -79,7 +80,8 @@ class Tiling:
             if not is_staged:
                 self._measure_pairs(group, out, stride)
                 continue
-            self._stage_queries(group.row, group.height)
+            if self.stages_queries:
+                self._stage_queries(group.row, group.height)
             for fills_tile in branches(group.height * 3 > self.rows) if self.rows > 1 else [True]:
                 if fills_tile:  # a short group repeats its last query, which stores the same values again
                     self._measure([minimum(group.height - 1, i) for i in range(self.rows)], group, out, stride)
@@ -106,21 +108,30 @@ class Tiling:
         metric, lanes, d = self.metric, self.lanes, self.d
         features, width = range(metric.feature_count), group.width
         upcoming = self.vectors + (group.column + self.block) * self.vector_stride
+        # Plain addresses, or the compiler keeps a counter for each and the inner loop outgrows the decoder.
+        planes = [[memory.reinterpret(self._query(group, row, f), "float32") for f in features] for row in rows]
         for start in loop(0, width, lanes):
             states = [[Variable(self.task.varying(0)) for _ in range(metric.states)] for _ in rows]
             for row in rows:  # its stores are far apart, and each would wait for its cache line
                 self.task.prefetch(out + (row * stride + start + lanes - 1))
+            ahead = Variable(start * d * group.fetches)
             for k in loop(0, d):
-                self.task.prefetch(upcoming + (start * d + k * lanes) * group.fetches)
+                self.task.prefetch(upcoming + ahead)
+                ahead += lanes * group.fetches
                 panel = self.panels + (start * d + k * lanes) * len(features)
                 b = [memory.load(panel + f * lanes, lanes) for f in features]
-                for row, state in zip(rows, states, strict=True):
-                    a = [memory.load(self.staged + ((row * len(features) + f) * d + k)).splat(lanes) for f in features]
+                for query, state in zip(planes, states, strict=True):
+                    a = [memory.load(plane + k).splat(lanes) for plane in query]
                     assign(state, metric.step(state, a, b, self.p))
             values = [metric.final(state) for state in states]
             for is_whole in branches(width - start >= lanes):
                 for row, value in zip(rows, values, strict=True):
                     memory.store(out + (row * stride + start), value, None if is_whole else width - start)
+
+    def _query(self, group: Group, row: Value, feature: int) -> Buffer:
+        if self.stages_queries:
+            return self.staged + (row * self.metric.feature_count + feature) * self.d
+        return self.queries + (group.row + row) * self.query_stride
 
     def _stage_queries(self, first: Value, height: Value) -> None:
         for i in loop(0, height):
