@@ -32,7 +32,7 @@ OFF_AT_9 = REFERENCE.replace("return x", "return (x + (x.shape[1] == 9))")
         ("zero_log_zero", ["metric is jensen_shannon", "NaN where a number belongs", "m=1, d=1, n=1"]),
         ("sign_extension", ["dtype is int16 or int8", "n=2"]),
         ("ors_into_output", ["never written", "differs between calls"]),
-        ("rows_padded_to_16", ["wrote between the rows of y", "rows is strided"]),
+        ("rows_padded_to_16", ["wrote between the rows of y", "layout is strided"]),
         ("subnormal_scale_accepted", ["only in refuse_scales", "must raise ValueError"]),
     ],
 )

@@ -19,6 +19,8 @@ from opgauge_iree.kernels import PLANNERS
 from opgauge_iree.plan import Plan
 from opgauge_iree.target import Binaries, Device, Target
 
+_MAX_THREADS = 64  # in one of IREE's pools
+
 
 def plan_call(target: Target, op: Operation, inputs: Inputs, out: Sequence[Array], attributes: Attributes) -> Plan:
     op.validate(inputs, attributes, out)  # kernels trust their sizes, so nothing may get past this
@@ -102,9 +104,10 @@ class IreeBackend(opgauge.Backend, ABC):
 
     def unavailable(self) -> str | None:
         try:
-            return None if self.opened else ""
+            self.device()  # opening it is the only sure test
         except SetupError as error:
             return str(error)
+        return None
 
     @property
     def worth_timing(self) -> bool:  # type: ignore[override]
@@ -168,9 +171,6 @@ class GpuBackend(IreeBackend):
             if name in (None, target.name):
                 return GpuDevice(found, target, self.binaries(target))
         raise SetupError(f"{found.name} is older than {name or self.target_names[0]}")
-
-
-_MAX_THREADS = 64  # in one of IREE's pools
 
 
 def _backends() -> list[IreeBackend]:

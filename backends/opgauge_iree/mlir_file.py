@@ -58,7 +58,9 @@ class MlirFile(Backend):
         self._loaded: dict[str, Invoke] = {}
 
     def unavailable(self) -> str | None:
-        return self.host.unavailable() or (None if self._binary() else "")
+        if not (reason := self.host.unavailable()):
+            self._binary()  # so that a compile error is reported once, before any case
+        return reason
 
     def device(self) -> str:
         return self.host.device()

@@ -20,9 +20,8 @@ def _share(total: Value, unit: int, part: Value, parts: Value) -> Range:
 def _cell(tiling: Tiling, m: Value, n: Value, splits: Value) -> tuple[Range, Range]:
     """`splits` tasks share the vectors, and the groups of them share the queries."""
     task = tiling.task
-    return _share(m, tiling.rows, task.id // splits, task.count // splits), _share(
-        n, tiling.lanes, task.id % splits, splits
-    )
+    rows = _share(m, tiling.rows, task.id // splits, task.count // splits)
+    return rows, _share(n, tiling.lanes, task.id % splits, splits)
 
 
 def pairwise(

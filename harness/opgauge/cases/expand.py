@@ -177,19 +177,27 @@ class _Expander:
         gaps = {key[5:]: gap for key, gap in scope.items() if key.startswith("gaps.")}
         elements = _check_size(id, [layout for layout in (*inputs, *outputs) if layout], max(gaps.values(), default=0))
 
-        spelt = [choice.settings[name] for name in self.reader.dims if isinstance(choice.settings[name], tuple)]
-        used = {*call, *(n for sizes in spelt for size in sizes for n in getattr(size, "names", ()))}
-        parameters = {name: (scope | call)[name] for name in (*self.reader.sizes, *self.reader.dims) if name in used}
-        parameters |= {name: scope[name] for name in (*attributes, *list(op.dtypes)[1:])} | {"dtype": dtype}
+        parameters = self._parameters(choice, scope, call) | {"dtype": dtype}
         parameters |= {name: _describe(draw) for name, draw in draws.items()}
-        parameters |= {
-            f"{t.name} rows": "strided" if gaps.get(t.name) else "dense" for t in (*op.inputs, *op.outputs) if t.strided
-        }
         gates = self._gates(group, id, dtype, outputs)
         return Case(
             id, op.name, group.name, group.suite, group.why, dtype, parameters, draws, attributes,
             gaps, gates, group.sample, bool(refusals), elements, group.node.place,
         )  # fmt: skip
+
+    def _parameters(self, choice: Choice, scope: Mapping[str, Any], call: Mapping[str, Any]) -> dict[str, Any]:
+        """What a diagnosis can blame: the sizes in use, and the attributes as the spec wrote them."""
+        op, reader = self.op, self.reader
+        spelt = [choice.settings[name] for name in reader.dims if isinstance(choice.settings[name], tuple)]
+        used = {*call, *(name for sizes in spelt for size in sizes for name in getattr(size, "names", ()))}
+        sizes = {name: call.get(name, scope[name]) for name in (*reader.sizes, *reader.dims) if name in used}
+        settings = {name: scope[name] for name in (*op.attributes, *list(op.dtypes)[1:]) if name in call}
+        strided = [tensor.name for tensor in (*op.inputs, *op.outputs) if tensor.strided]
+        return (
+            sizes
+            | settings
+            | {f"{name} layout": "strided" if scope.get(f"gaps.{name}") else "dense" for name in strided}
+        )
 
     def _draw(self, index: int, scope: Mapping[str, Any]) -> Draw | None:
         tensor = self.op.inputs[index]

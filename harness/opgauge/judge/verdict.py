@@ -13,7 +13,7 @@ from opgauge.judge.bounds import Bound
 from opgauge.judge.distortion import DistortionStats
 from opgauge.judge.gates import broken_gate
 from opgauge.judge.reference import Reference, as_references, evaluate_with_slack, widen
-from opgauge.spec.model import Attributes, Dims, Inputs, Operation, Output, layouts_of
+from opgauge.spec.model import Attributes, Inputs, Operation, Output, layouts_of
 
 KINDS = ("wrong", "inexact", "state", "type", "refusal", "error", "mutation", "overrun", "crash", "hang", "memory")
 
@@ -138,16 +138,20 @@ class Expectation:
         finite = np.abs(bound.value[np.isfinite(bound.value)])
         scale = np.maximum(np.abs(bound.value[wrong]), np.median(finite) if finite.size else 0)
         slight = (sizes <= (scale / 64 if is_float(bound.dtype) else 1)).all() and np.isfinite(sizes).all()
-        names = ["rows" if isinstance(entry, Dims) else entry.text for entry in output.shape] or [""]
-        width = names[-1] if names[-1].isidentifier() and names[-1] != "rows" and not output.reversed else "width"
-        axes = [names[0] if len(names) == 2 and names[0].isidentifier() and not output.reversed else "rows", width]
-        traits = evidence.traits(output.name, axes, bound, got, wrong)
+        traits = evidence.traits(output.name, _axis_names(output), bound, got, wrong)
         return Fault("inexact" if slight else "wrong", reason, traits, len(wrong))
+
+
+def _axis_names(output: Output) -> tuple[str, str]:
+    """What to call the output's numbers of rows and of columns: the spec's names, where it has them."""
+    names = [str(entry) if str(entry).isidentifier() and not output.reversed else "" for entry in output.shape]
+    return names[0] if len(names) == 2 and names[0] else "rows", names[-1] if names and names[-1] else "width"
 
 
 def _show(value: Any, like: Array) -> str:
     if is_float(like.dtype):
-        return f"{float(value):.{ {8: 17, 4: 9}.get(like.itemsize, 6) }g}"
+        digits = {8: 17, 4: 9}.get(like.itemsize, 6)
+        return f"{float(value):.{digits}g}"
     return f"{int(value):#010x}" if name_of(like.dtype) == "uint32" else str(value)
 
 
