@@ -1,6 +1,7 @@
 """The same kernels on other instruction sets, on Vulkan, and compiled for CUDA."""
 
 import functools
+import gc
 import os
 import re
 import shutil
@@ -53,6 +54,8 @@ def has_vulkan():
 @pytest.fixture
 def vulkan():
     require(has_vulkan(), "a Vulkan device")
+    yield
+    gc.collect()  # an open llvmpipe device keeps a core busy
 
 
 @pytest.mark.parametrize("vector", vectors("tile_sizes"))
