@@ -13,6 +13,12 @@ failures:
       - l2_normalize/extreme/epsilon:0/data:underflowing/float32
       - l2_normalize/extreme/epsilon:0/data:underflowing/bfloat16
     kinds: [wrong]
+  - reason: A device that keeps subnormal inputs still loses their squares, so with no epsilon the norm is 0.
+    cases:
+      - l2_normalize/extreme/epsilon:0/data:subnormal/float32
+      - l2_normalize/extreme/epsilon:0/data:subnormal/bfloat16
+    kinds: [wrong]
+    sometimes: true
   - reason: A float32 sum that has overflowed keeps the sign that it had then.
     cases:
       - pairwise_distance/extreme/data:overflowing/metric:inner_product/float32

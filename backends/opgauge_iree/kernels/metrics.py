@@ -37,7 +37,8 @@ def _square(x: Value) -> Value:
 
 
 def _canberra(a: Value, b: Value, p: Value) -> Value:
-    return abs(a - b) / maximum(abs(a) + abs(b), 2.0**-126)  # the floor only ever meets a numerator of 0
+    size = abs(a) + abs(b)
+    return abs(a - b) / select(size.equals(0), 1, size)
 
 
 def _jensen_shannon(state: Values, a: Values, b: Values, p: Value) -> Values:
