@@ -18,6 +18,7 @@ from opgauge_iree.gpu.target import CUDA_ARCHITECTURES, GpuTarget
 from opgauge_iree.kernels import PLANNERS
 from opgauge_iree.plan import Plan
 from opgauge_iree.target import Binaries, Device, Target
+from opgauge_specs import is_built_in
 
 _MAX_THREADS = 64  # in one of IREE's pools
 
@@ -117,7 +118,7 @@ class IreeBackend(opgauge.Backend, ABC):
         return self.opened.description
 
     def supports(self, op: Operation) -> bool:
-        return op.name in PLANNERS
+        return is_built_in(op) and op.name in PLANNERS
 
     def prepare(self, op: Operation, dtypes: Mapping[str, DType], attributes: Attributes) -> Kernel:
         for dtype in dtypes.values():

@@ -7,6 +7,8 @@ failures:
       - l2_normalize/extreme/*/data:overflowing/bfloat16
       - layer_norm/extreme/data:overflowing/float32
       - layer_norm/extreme/data:overflowing/bfloat16
+      - rms_norm/extreme/data:overflowing/float32
+      - rms_norm/extreme/data:overflowing/bfloat16
     kinds: [wrong]
   - reason: Squares are summed in float32 without rescaling, so below about 1e-19 and with no epsilon the norm is 0.
     cases:
@@ -23,6 +25,8 @@ failures:
     cases:
       - pairwise_distance/extreme/data:overflowing/metric:inner_product/float32
       - pairwise_distance/extreme/data:overflowing/metric:inner_product/bfloat16
+      - matmul/extreme/data:overflowing/float32
+      - matmul/extreme/data:overflowing/bfloat16
     kinds: [wrong]
   - reason: IREE's CPU runtime flushes float64 subnormals too, and the contract allows that only for float32.
     backend: iree-cpu*

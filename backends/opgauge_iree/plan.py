@@ -64,6 +64,8 @@ class Plan(ABC):
     """Collects the launches of one call. A target's subclass says how work is spread, and has its schedules."""
 
     piece: int  # as in Task
+    most_lanes: int
+    remembers: bool  # whether a task should store a costly value and read it back, rather than compute it twice
 
     def __init__(self, names: Sequence[str], arrays: Inputs) -> None:
         self.launches: list[Launch] = []
@@ -82,7 +84,10 @@ class Plan(ABC):
         """Whether lanes should run down the columns of such a slab, rather than take a column each."""
 
     @abstractmethod
-    def pairwise(self, metric: str, p: float, queries: Slot, vectors: Slot, out: Slot) -> None: ...
+    def pairwise(
+        self, metric: str, p: float, queries: Slot, vectors: Slot, out: Slot, pairs: Slot | None = None
+    ) -> None:
+        """With `pairs`, the slots are the first of dense stacks, and row i names the two that make out[i]."""
 
     @abstractmethod
     def search(self, metric: str, p: float, queries: Slot, vectors: Slot, out: Slot, indices: Slot) -> None: ...

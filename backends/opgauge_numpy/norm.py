@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from opgauge import Array, Reference
+from opgauge import Array, DType, Reference, float_format
 from opgauge_numpy import FLUSH, U
 
 
@@ -50,3 +50,20 @@ def layer_norm(
         Reference(mean[..., 0], mean_slack[..., 0]),
         Reference(variance[..., 0], variance_slack[..., 0]),
     )
+
+
+def rms_norm(x: Array, scale: Array, *, epsilon: float, dtype: DType) -> Reference:
+    """As `l2_normalize`, with 1 more for the mean's division under the root, and 1 for the scale.
+
+    ONNX rounds to the input's type before it scales, so a 16-bit result may carry one such rounding more. Where the
+    scale is a power of two and the value is normal, that rounding is the last one, and is not allowed twice.
+    """
+    n = x.shape[-1]
+    normalized = x / np.sqrt(np.square(x).sum(axis=-1, keepdims=True) / n + epsilon)
+    size = np.abs(normalized)
+    slack = (n / 2 + 10) * size + FLUSH
+    if dtype.itemsize == 2:
+        format = float_format(dtype)
+        is_last = (np.abs(np.frexp(scale)[0]) == 0.5) & (size >= format.smallest_normal)
+        slack += np.where(is_last, 0, np.maximum(size, format.smallest_normal) * format.unit_roundoff / U)
+    return Reference(normalized * scale, slack * np.abs(scale))

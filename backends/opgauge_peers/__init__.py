@@ -13,6 +13,7 @@ from typing import Any
 
 import opgauge
 from opgauge import Array, Attributes, Backend, DType, Inputs, Kernel, Operation
+from opgauge_specs import is_built_in
 
 
 class Peer(Backend):
@@ -46,7 +47,7 @@ class Peer(Backend):
         return self._real.device()
 
     def supports(self, op: Operation) -> bool:
-        return self._real.supports(op)
+        return is_built_in(op) and self._real.supports(op)
 
     def prepare(self, op: Operation, dtypes: Mapping[str, DType], attributes: Attributes) -> Kernel:
         return _Validated(op, attributes, self._real.prepare(op, dtypes, attributes))

@@ -37,6 +37,31 @@ def l2_normalize(x: Any, *, axis: int, epsilon: Any) -> Any:
     return (wide * jax.lax.rsqrt(jnp.square(wide).sum(axis, keepdims=True) + epsilon)).astype(x.dtype)
 
 
+def rms_norm(x: Any, scale: Any, *, epsilon: Any) -> Any:
+    return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon) * scale
+
+
+def _in_float32(function: Callable[..., Any]) -> Callable[..., Any]:
+    """JAX would round each step to the inputs' type."""
+    return lambda *arrays, **attributes: function(*map(jnp.float32, arrays), **attributes).astype(arrays[0].dtype)
+
+
+_WIDENED: dict[str, Callable[..., Any]] = {
+    "rms_norm": rms_norm,
+    "softmax": jax.nn.softmax,
+    "log_softmax": jax.nn.log_softmax,
+    "exp": jnp.exp,
+    "tanh": jnp.tanh,
+    "sigmoid": jax.nn.sigmoid,
+    "gelu": lambda x, *, approximate: jax.nn.gelu(x, approximate == "tanh"),
+    "silu": jax.nn.silu,
+}
+
+
+def matmul(a: Any, b: Any) -> Any:
+    return jnp.matmul(a, b, precision="highest", preferred_element_type=jnp.float32).astype(a.dtype)
+
+
 def pairwise_distance(queries: Any, vectors: Any, *, metric: str, p: Any = None) -> Any:
     a, b = queries.astype(jnp.float32), vectors.astype(jnp.float32)
     if metric == "inner_product":
@@ -92,8 +117,9 @@ class _JaxKernel(Kernel):
 
 class _Jax(FunctionBackend):
     def __init__(self, device: str) -> None:
-        functions = (layer_norm, l2_normalize, pairwise_distance, knn, dequantize)
-        super().__init__("jax", {function.__name__: function for function in functions})
+        functions = (layer_norm, l2_normalize, pairwise_distance, knn, dequantize, matmul)
+        widened = {name: _in_float32(function) for name, function in _WIDENED.items()}
+        super().__init__("jax", {function.__name__: function for function in functions} | widened)
         self.place = jax.local_devices(backend=None if device == "auto" else device)[0]
         self.on_host = self.place.platform == "cpu"
 

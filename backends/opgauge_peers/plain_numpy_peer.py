@@ -32,6 +32,52 @@ def l2_normalize(x: Array, *, axis: int, epsilon: float) -> Any:
     return (wide * np.expand_dims(factors, axis)).astype(x.dtype, copy=False)
 
 
+def rms_norm(x: Array, scale: Array, *, epsilon: float) -> Any:
+    wide = _wide(x)
+    y = wide * (1 / np.sqrt(np.vecdot(wide, wide) / np.float32(x.shape[-1]) + epsilon))[..., None]
+    y *= _wide(scale)
+    return y.astype(x.dtype, copy=False)
+
+
+def matmul(a: Array, b: Array) -> Any:
+    return (_wide(a) @ _wide(b)).astype(a.dtype, copy=False)
+
+
+def _shifted(x: Array, axis: int) -> Any:
+    wide = _wide(x)
+    return wide - wide.max(axis, keepdims=True)
+
+
+def softmax(x: Array, *, axis: int) -> Any:
+    y = _shifted(x, axis)
+    np.exp(y, out=y)
+    y /= y.sum(axis, keepdims=True)
+    return y.astype(x.dtype, copy=False)
+
+
+def log_softmax(x: Array, *, axis: int) -> Any:
+    y = _shifted(x, axis)
+    y -= np.log(np.exp(y).sum(axis, keepdims=True))
+    return y.astype(x.dtype, copy=False)
+
+
+def exp(x: Array) -> Any:
+    return np.exp(_wide(x)).astype(x.dtype, copy=False)
+
+
+def tanh(x: Array) -> Any:
+    return np.tanh(_wide(x)).astype(x.dtype, copy=False)
+
+
+def sigmoid(x: Array) -> Any:
+    return (1 / (1 + np.exp(-_wide(x)))).astype(x.dtype, copy=False)
+
+
+def silu(x: Array) -> Any:
+    wide = _wide(x)
+    return (wide / (1 + np.exp(-wide))).astype(x.dtype, copy=False)
+
+
 def pairwise_distance(queries: Array, vectors: Array, *, metric: str, p: float = 2) -> Any:
     a, b = _wide(queries), _wide(vectors)
     if metric == "inner_product":

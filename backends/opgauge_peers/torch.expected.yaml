@@ -15,12 +15,25 @@ failures:
   - reason: Squares are summed in float32 without rescaling, so they overflow or vanish.
     cases:
       - l2_normalize/extreme/*/data:overflowing/*
+      - rms_norm/extreme/data:overflowing/*
       - l2_normalize/extreme/epsilon:0/data:underflowing/*
       - l2_normalize/extreme/epsilon:0/data:subnormal/*
       - layer_norm/extreme/data:overflowing/*
     kinds: [wrong]
     sometimes: true
   - reason: A float32 sum of products that has overflowed loses its sign.
-    cases: pairwise_distance/extreme/data:overflowing/metric:inner_product/*
+    cases: ["pairwise_distance/extreme/data:overflowing/metric:inner_product/*", "matmul/extreme/data:overflowing/*"]
     kinds: [wrong]
+    sometimes: true
+  - reason: GELU computes 1 + erf, which cancels for negative inputs.
+    cases: gelu/*approximate:none/*
+    kinds: [wrong, inexact]
+    sometimes: true
+  - reason: Along the last axis, log_softmax rounds its sum to the 16-bit type before it takes the logarithm.
+    cases: log_softmax/*float16
+    kinds: [inexact]
+    sometimes: true
+  - reason: Along any axis but the last, softmax rounds each term to the 16-bit type before it divides.
+    cases: ["softmax/middle_*float16", "softmax/*inner*float16", "softmax/axes/*float16"]
+    kinds: [inexact]
     sometimes: true

@@ -22,6 +22,22 @@ def l2_normalize(x: Tensor, *, axis: int, epsilon: float) -> Tensor:
     return torch.div(x, torch.hypot(norm, norm.new_tensor(math.sqrt(epsilon)))).to(x.dtype)
 
 
+def rms_norm(x: Tensor, scale: Tensor, *, epsilon: float) -> Tensor:
+    return torch.nn.functional.rms_norm(x, x.shape[-1:], scale, epsilon)
+
+
+_DIRECT: dict[str, Any] = {
+    "matmul": torch.matmul,
+    "softmax": lambda x, *, axis: torch.softmax(x, axis),
+    "log_softmax": lambda x, *, axis: torch.log_softmax(x, axis),
+    "exp": torch.exp,
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+    "gelu": torch.nn.functional.gelu,
+    "silu": torch.nn.functional.silu,
+}
+
+
 def _order(metric: str, p: float) -> float:
     orders = {"l1": 1, "l2": 2, "lp": p, "linf": math.inf}
     if metric not in orders:
@@ -91,5 +107,5 @@ class _Torch(TensorBackend):
 def make_backend(device: str) -> TensorBackend:
     warnings.filterwarnings("ignore", r"var_mean\(\): degrees of freedom")  # an empty batch is valid
     warnings.filterwarnings("ignore", "torch.quantize_per_tensor, ")  # deprecated, but still the only way in
-    functions = (layer_norm, l2_normalize, pairwise_distance, knn, sigmoid_qu8, leaky_relu_qu8)
-    return _Torch("torch", {function.__name__: function for function in functions}, device)
+    functions = (layer_norm, l2_normalize, rms_norm, pairwise_distance, knn, sigmoid_qu8, leaky_relu_qu8)
+    return _Torch("torch", {function.__name__: function for function in functions} | _DIRECT, device)

@@ -8,3 +8,15 @@ failures:
     cases: ["leaky_relu_qu8/tables/*", "leaky_relu_qu8/ratios/*", "leaky_relu_qu8/each_parameter/*"]
     kinds: [refusal]
     sometimes: true
+  - reason: exp turns NaN into 0, and overflows too early.
+    cases: ["exp/one_nan/*", "exp/whole_range/*", "exp/ends/*"]
+    kinds: [wrong]
+    sometimes: true
+  - reason: GELU computes 1 + erf, which cancels for negative inputs.
+    cases: gelu/*approximate:none/*
+    kinds: [wrong, inexact]
+    sometimes: true
+  - reason: A float32 sum of products that has overflowed loses its sign.
+    cases: matmul/extreme/data:overflowing/*
+    kinds: [wrong]
+    sometimes: true

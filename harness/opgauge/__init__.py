@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from opgauge.backend import Backend, FunctionBackend, Kernel
     from opgauge.bench.asv_suite import asv_suite
     from opgauge.direct import kernel
-    from opgauge.dtypes import DTYPES, Array, DType, round_to
+    from opgauge.dtypes import DTYPES, Array, DType, float_format, round_to
     from opgauge.errors import Mismatch, SetupError
     from opgauge.files import write_atomically
     from opgauge.hooks import hookimpl
@@ -39,6 +39,7 @@ __all__ = [
     "cpu_count",
     "cpu_name",
     "evaluate_reference",
+    "float_format",
     "hookimpl",
     "kernel",
     "round_to",

@@ -5,6 +5,11 @@ from pathlib import Path
 import opgauge
 
 
+def is_built_in(op: opgauge.Operation) -> bool:
+    """Not a user's operation that has taken one of these names."""
+    return op.reference.module.startswith("opgauge_numpy.")
+
+
 @opgauge.hookimpl
 def opgauge_specs() -> list[Path]:
     return [Path(__file__).parent]

@@ -1,5 +1,6 @@
 """The CPU's kernels for distances and search. Each task takes one cell of a grid over queries and vectors."""
 
+from dataclasses import replace
 from typing import Any
 
 from opgauge_iree.cpu import heap, memory
@@ -9,6 +10,7 @@ from opgauge_iree.ir.control import loop
 from opgauge_iree.ir.task import Buffer
 from opgauge_iree.ir.values import Value, ceil_div, minimum
 from opgauge_iree.kernels.distances import neighbour
+from opgauge_iree.kernels.matmul import pair_of
 from opgauge_iree.kernels.metrics import METRICS
 
 
@@ -17,16 +19,17 @@ def _share(total: Value, unit: int, part: Value, parts: Value) -> Range:
     return units * part // parts * unit, minimum(units * (part + 1) // parts * unit, total)
 
 
-def _cell(tiling: Tiling, m: Value, n: Value, splits: Value) -> tuple[Range, Range]:
-    """`splits` tasks share the vectors, and the groups of them share the queries."""
-    task = tiling.task
-    rows = _share(m, tiling.rows, task.id // splits, task.count // splits)
-    return rows, _share(n, tiling.lanes, task.id % splits, splits)
+def _cell(tiling: Tiling, m: Value, n: Value, splits: Value, cell: Value, cells: Value) -> tuple[Range, Range]:
+    """`splits` cells share the vectors, and the groups of them share the queries."""
+    return _share(m, tiling.rows, cell // splits, cells // splits), _share(n, tiling.lanes, cell % splits, splits)
 
 
 def pairwise(
     task: CpuTask,
     out: Buffer,
+    pairs: Buffer | None,
+    count: Value,
+    cells: Value,
     m: Value,
     n: Value,
     splits: Value,
@@ -35,9 +38,14 @@ def pairwise(
     *operands: Any,
     metric: str,
 ) -> None:
-    tiling = Tiling(task, METRICS[metric], workspace + task.id * share, *operands)
-    for group in tiling.groups(*_cell(tiling, m, n, splits)):
-        tiling.measure(group, out + (group.row * n + group.column), n)
+    """Each of `count` matrices has `cells` cells."""
+    first = Tiling(task, METRICS[metric], workspace + task.id * share, *operands)
+    for item in task.items(count * cells):
+        matrix = item // cells
+        queries, vectors = pair_of(task, pairs, matrix, first.queries, first.vectors, m * first.d, n * first.d)
+        tiling = replace(first, queries=queries, vectors=vectors)
+        for group in tiling.groups(*_cell(tiling, m, n, splits, item % cells, cells)):
+            tiling.measure(group, out + ((matrix * m + group.row) * n + group.column), n)
 
 
 def search(
@@ -54,7 +62,7 @@ def search(
 ) -> None:
     """Leaves the best k of each query and split in a heap. Distances only ever fill one small tile."""
     tiling = Tiling(task, METRICS[metric], workspace + task.id * share, *operands)
-    rows, columns = _cell(tiling, m, n, splits)
+    rows, columns = _cell(tiling, m, n, splits, task.id, task.count)
     heaps += task.id % splits * m * k
     heap.clear(heaps + rows[0] * k, (rows[1] - rows[0]) * k)
     tile = tiling.spare

@@ -1,11 +1,12 @@
 """How a call is spread over a CPU's threads and caches."""
 
+import math
 from collections.abc import Sequence
 
 from opgauge import Inputs
 from opgauge_iree.cpu import distances
 from opgauge_iree.cpu.isa import Isa
-from opgauge_iree.cpu.task import PIECE
+from opgauge_iree.cpu.task import MOST_LANES, PIECE
 from opgauge_iree.cpu.tiles import tile_shape
 from opgauge_iree.kernels.metrics import METRICS
 from opgauge_iree.plan import Argument, Grid, Plan, Slot
@@ -17,7 +18,7 @@ _MAX_BLOCK = 1024
 
 
 class CpuPlan(Plan):
-    piece = PIECE
+    piece, most_lanes, remembers = PIECE, MOST_LANES, True
 
     def __init__(self, names: Sequence[str], arrays: Inputs, isa: Isa, threads: int) -> None:
         super().__init__(names, arrays)
@@ -40,33 +41,38 @@ class CpuPlan(Plan):
     def column_piece(self, slabs: int, height: int, width: int) -> int:
         return 256
 
-    def pairwise(self, metric: str, p: float, queries: Slot, vectors: Slot, out: Slot) -> None:
+    def pairwise(
+        self, metric: str, p: float, queries: Slot, vectors: Slot, out: Slot, pairs: Slot | None = None
+    ) -> None:
         if out.size:
-            tasks, _, arguments = self._tile(metric, p, queries, vectors, fewest_columns=0)
-            self.launch(distances.pairwise, Grid(tasks), out, *arguments, metric=metric)
+            count = pairs.shape[0] if pairs else 1
+            tasks, cells, _, arguments = self._tile(metric, p, queries, vectors, count=count)
+            self.launch(distances.pairwise, Grid(tasks), out, pairs, count, cells, *arguments, metric=metric)
 
     def search(self, metric: str, p: float, queries: Slot, vectors: Slot, out: Slot, indices: Slot) -> None:
         if out.size:
             (m, places), n = out.shape, vectors.shape[0]
             k = max(min(places, n), 1)
             # Each split fills heaps of its own, which is wasted work unless it has many more than k vectors.
-            tasks, splits, arguments = self._tile(metric, p, queries, vectors, fewest_columns=256 * k)
+            tasks, _, splits, arguments = self._tile(metric, p, queries, vectors, fewest_columns=256 * k)
             heaps = self.scratch("int64", splits * m * k)
             self.launch(distances.search, Grid(tasks), heaps, k, *arguments, metric=metric)
             grid, sign = self.grid(m, k, m * (256 * splits * k + places)), float(METRICS[metric].sign)
             self.launch(distances.finish_search, grid, heaps, out, indices, m, k, places, splits, sign)
 
     def _tile(
-        self, name: str, p: float, queries: Slot, vectors: Slot, fewest_columns: int
-    ) -> tuple[int, int, list[Argument]]:
+        self, name: str, p: float, queries: Slot, vectors: Slot, fewest_columns: int = 0, count: int = 1
+    ) -> tuple[int, int, int, list[Argument]]:
+        """The tasks, the cells of each of `count` matrices, their splits, and the kernel's arguments."""
         metric, (m, d), n = METRICS[name], queries.shape, vectors.shape[0]
         rows, lanes = tile_shape(self.isa, metric)
         groups, panels = -(-m // rows), max(-(-n // lanes), 1)
-        threads = self._threads_for((m * metric.cost + 4) * panels * lanes * (d + 4) // 4)
+        all_threads = self._threads_for(count * (m * metric.cost + 4) * panels * lanes * (d + 4) // 4)
+        threads = 1 if count >= 4 * all_threads else all_threads // math.gcd(all_threads, count)
         # Sharing out the vectors stages each of them once, so it comes first.
         by_columns = panels >= 4 * threads and (n >= fewest_columns * threads or groups < 2 * threads)
-        tasks = min(threads, panels if by_columns else groups)
-        splits = tasks if by_columns else 1
+        cells = min(threads, panels if by_columns else groups)
+        tasks, splits = min(all_threads, count * cells), cells if by_columns else 1
 
         panel_size = lanes * max(d, 1) * metric.feature_count
         # With one group of queries nothing is reused, and a small block stays in the L1 cache. With more, a block
@@ -79,4 +85,4 @@ class CpuPlan(Plan):
         by_pairs = strides[2] == 1 and ((m <= 4 and d >= 32 * m * m) or (4 * n <= lanes and d >= 32))
         by_pairs &= metric.feature_count == 1  # a panel computes features once, and pairs would each time
         workspace = self.scratch("float32", tasks * share)
-        return tasks, splits, [m, n, splits, workspace, share, p, queries, vectors, *strides, d, block, int(by_pairs)]
+        return tasks, cells, splits, [m, n, splits, workspace, share, p, queries, vectors, *strides, d, block, int(by_pairs)]

@@ -10,6 +10,7 @@ from opgauge_iree.ir.task import Buffer, Merge, Strip, Task
 from opgauge_iree.ir.values import INDEX, Operand, Value, as_value, constant, minimum, shuffle
 
 PIECE = 1 << 14
+MOST_LANES = 64
 _CACHE_LINE = 64
 
 
@@ -55,7 +56,7 @@ class CpuStrip(Strip):
 
 
 class CpuTask(Task):
-    piece = PIECE
+    piece, most_lanes = PIECE, MOST_LANES
 
     def __init__(self, isa: Isa, id: Value, count: Value) -> None:
         self.isa, self.id, self.count = isa, id, count

@@ -126,7 +126,7 @@ class Tiling:
             values = [metric.final(state) for state in states]
             for is_whole in branches(width - start >= lanes):
                 for row, value in zip(rows, values, strict=True):
-                    memory.store(out + (row * stride + start), value, None if is_whole else width - start)
+                    memory.store(out + (row * stride + start), out.narrow(value), None if is_whole else width - start)
 
     def _query(self, group: Group, row: Value, feature: int) -> Buffer:
         if self.stages_queries:

@@ -23,7 +23,7 @@ def search_tile(device_bytes: int, m: int, n: int, d: int, element_bytes: int) -
 
 
 class GpuPlan(Plan):
-    piece = PIECE
+    piece, most_lanes, remembers = PIECE, THREADS, False
 
     def __init__(self, names: Sequence[str], arrays: Inputs, device_bytes: int) -> None:
         super().__init__(names, arrays)
@@ -42,8 +42,10 @@ class GpuPlan(Plan):
     def prefers_strided_rows(self, height: int, width: int) -> bool:
         return height > max(16 * width, THREADS)
 
-    def pairwise(self, metric: str, p: float, queries: Slot, vectors: Slot, out: Slot) -> None:
-        self._measure(metric, p, queries, vectors, out, range(out.shape[0]), range(out.shape[1]))
+    def pairwise(
+        self, metric: str, p: float, queries: Slot, vectors: Slot, out: Slot, pairs: Slot | None = None
+    ) -> None:
+        self._measure(metric, p, queries, vectors, out, range(queries.shape[0]), range(vectors.shape[0]), pairs)
 
     def search(self, metric: str, p: float, queries: Slot, vectors: Slot, out: Slot, indices: Slot) -> None:
         (m, d), n, k, sign = queries.shape, vectors.shape[0], out.shape[1], float(METRICS[metric].sign)
@@ -68,9 +70,10 @@ class GpuPlan(Plan):
             self.launch(sort_best, grid, candidates, out, halves, top, len(rows), had, k, sign)
 
     def _measure(
-        self, metric: str, p: float, queries: Slot, vectors: Slot, out: Slot, rows: range, columns: range
+        self, metric: str, p: float, queries: Slot, vectors: Slot, out: Slot, rows: range, columns: range, pairs: Slot | None = None
     ) -> None:
-        grid = self.grid(-(-len(rows) // ROWS) * -(-len(columns) // COLUMNS), THREADS, 0)
-        part = (rows.start, len(rows), columns.start, len(columns))
+        count = pairs.shape[0] if pairs else 1
+        grid = self.grid(count * -(-len(rows) // ROWS) * -(-len(columns) // COLUMNS), THREADS, 0)
+        part = (pairs, count, rows.start, len(rows), columns.start, len(columns))
         strides = (self.strides(queries)[0], *self.strides(vectors, column_major=True))
         self.launch(distance_tiles, grid, out, *part, p, queries, vectors, *strides, queries.shape[1], metric=metric)

@@ -9,6 +9,7 @@ from opgauge_iree.gpu.task import THREADS, GpuTask
 from opgauge_iree.ir.control import Variable, assign, loop, when
 from opgauge_iree.ir.task import Buffer
 from opgauge_iree.ir.values import INDEX, Value, as_value, ceil_div, minimum, select
+from opgauge_iree.kernels.matmul import pair_of
 from opgauge_iree.kernels.metrics import METRICS, Metric
 
 ROWS, COLUMNS = 32, 64
@@ -44,6 +45,8 @@ class _Panel:
 def distance_tiles(
     task: GpuTask,
     out: Buffer,
+    pairs: Buffer | None,
+    count: Value,
     first_query: Value,
     m: Value,
     first_vector: Value,
@@ -58,20 +61,23 @@ def distance_tiles(
     *,
     metric: str,
 ) -> None:
-    """The distances from m queries to n vectors, into a dense matrix."""
+    """The distances from m queries to n vectors, into a dense matrix; for each of `count` pairs of matrices."""
     rule = METRICS[metric]
     left, right = _Panel(task, rule, ROWS), _Panel(task, rule, COLUMNS)
     # A thread's own rows and columns are spread out, so that neighbouring threads store side by side.
     rows = [task.thread // _ACROSS + i * ROWS // _EACH for i in range(_EACH)]
     columns = [task.thread % _ACROSS + j * _ACROSS for j in range(_EACH)]
     across = ceil_div(n, COLUMNS)
-    for tile in task.items(ceil_div(m, ROWS) * across):
+    tiles = ceil_div(m, ROWS) * across
+    for item in task.items(count * tiles):
+        tile, matrix = item % tiles, item // tiles
+        these, those = pair_of(task, pairs, matrix, queries, vectors, m * d, n * d)
         top, start = tile // across * ROWS, tile % across * COLUMNS
         states = [[[Variable(task.varying(0)) for _ in range(rule.states)] for _ in columns] for _ in rows]
         for done in loop(0, d, _DEPTH):
             a, b = (first_query + top) * query_stride + done, (first_vector + start) * vector_stride
-            left.stage(queries + a, (query_stride, as_value(1, INDEX)), m - top, d - done)
-            right.stage(vectors + (b + done * component_stride), (vector_stride, component_stride), n - start, d - done)
+            left.stage(these + a, (query_stride, as_value(1, INDEX)), m - top, d - done)
+            right.stage(those + (b + done * component_stride), (vector_stride, component_stride), n - start, d - done)
             memory.barrier()
             with when((rows[0] < m - top) & (columns[0] < n - start)):
                 for pair in loop(0, minimum(d - done, _DEPTH), 2):
@@ -86,4 +92,4 @@ def distance_tiles(
             values = [rule.final(state) for state in row_states]
             for column, value in zip(columns, values, strict=True):
                 with when((row < m - top) & (column < n - start)):
-                    memory.store(out + ((top + row) * n + start + column), value)
+                    memory.store(out + ((matrix * m + top + row) * n + start + column), value)

@@ -159,6 +159,16 @@ def maximum(a: Value, b: Operand) -> Value:
     return select(a > b, a, b)
 
 
+def at_most(a: Value, limit: float) -> Value:
+    """A NaN stays."""
+    return select(a > limit, limit, a)
+
+
+def at_least(a: Value, limit: float) -> Value:
+    """A NaN stays."""
+    return select(a < limit, limit, a)
+
+
 def ceil_div(a: Value, b: Value | int) -> Value:
     return (a + b - 1) // b
 
@@ -184,3 +194,9 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """By Horner's rule, with the constant term first."""
     *lower, next_highest, highest = coefficients
     return functools.reduce(lambda total, c: total * x + c, reversed(lower), x * highest + next_highest)
+
+
+def multiply_add(a: Value, b: Operand, c: Value) -> Value:
+    """a·b + c, fused where the target can. Left to itself, the compiler might fuse a product in c instead."""
+    operands = alike(a, b, c)
+    return emit("vector.fma" if operands[0].lanes else "math.fma", operands, a.element, operands[0].lanes)

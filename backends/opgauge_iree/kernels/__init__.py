@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from opgauge_iree.kernels import distances, lookup, norms, quantize, sums
+from opgauge_iree.kernels import activations, distances, lookup, matmul, norms, quantize, softmax, sums
 
 # Each takes a plan, the slots of the inputs and outputs, and the attributes.
 PLANNERS: dict[str, Callable[..., None]] = {
@@ -14,6 +14,15 @@ PLANNERS: dict[str, Callable[..., None]] = {
         distances.knn,
         norms.l2_normalize,
         norms.layer_norm,
+        norms.rms_norm,
+        matmul.matmul,
+        softmax.softmax,
+        softmax.log_softmax,
+        activations.exp,
+        activations.tanh,
+        activations.sigmoid,
+        activations.silu,
+        activations.gelu,
         lookup.sigmoid_qu8,
         lookup.leaky_relu_qu8,
         sums.two_sum,

@@ -1,10 +1,12 @@
 """Normalization. A row stays in the cache between its passes."""
 
-import math
+import operator
+from typing import Any
 
-from opgauge_iree.ir.control import Variable, loop
+from opgauge_iree.ir.control import Variable
 from opgauge_iree.ir.task import Buffer, Task
 from opgauge_iree.ir.values import Value
+from opgauge_iree.kernels.axis import Axis, walks
 from opgauge_iree.plan import Plan, Slot
 
 
@@ -18,15 +20,13 @@ def layer_norm(
 
 
 def l2_normalize(plan: Plan, x: Slot, y: Slot, *, axis: int, epsilon: float) -> None:
-    axis %= len(x.shape)
-    outer, n, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
-    if inner == 1 or plan.prefers_strided_rows(n, inner):
-        rows, stride = outer * inner, inner if inner > 1 else None
-        plan.launch(_normalize_rows, plan.grid(rows, n, rows * (n + 64)), x, y, rows, n, stride, epsilon)
-    else:
-        piece = plan.column_piece(outer, n, inner)
-        grid = plan.grid(outer * -(-inner // piece), min(inner, piece), outer * n * (inner + 32))
-        plan.launch(_normalize_columns, grid, x, y, outer, n, inner, piece, epsilon)
+    along = Axis(plan, x, axis)
+    plan.launch(_normalize, along.grid, x, None, y, 1.0, epsilon, *along.arguments)
+
+
+def rms_norm(plan: Plan, x: Slot, scale: Slot, y: Slot, *, epsilon: float) -> None:
+    along = Axis(plan, x, -1)
+    plan.launch(_normalize, along.grid, x, scale, y, 1 / max(scale.size, 1), epsilon, *along.arguments)
 
 
 def _reciprocal_root(x: Value) -> Value:
@@ -68,33 +68,16 @@ def _layer_norm(
         task.write(variances + row, variance)
 
 
-def _normalize_rows(
-    task: Task, x: Buffer, y: Buffer, rows: Value, n: Value, stride: Value | None, epsilon: Value
+def _normalize(
+    task: Task, x: Buffer, scale: Buffer | None, y: Buffer, weight: Value, epsilon: Value, *axis: Any
 ) -> None:
-    """Lanes run along the axis. With a `stride`, that many rows are interleaved."""
-    task.use_registers(4 if stride is None else 1)
-    for row in task.rows(rows, n):
-        first = row * n if stride is None else row // stride * stride * n + row % stride
+    """x / sqrt(weight·Σx² + epsilon). Only rows can have a scale."""
+    for walk in walks(task, *axis):
         squares = Variable(task.varying(0))
-        for strip in task.strips(n):
-            value = strip.load_strided(x + first, stride)
+        for step in walk.once():
+            value = step.load(x)
             squares += value * value
-        factor = _reciprocal_root(task.sum(squares) + epsilon)
-        for strip in task.covering(n):
-            task.prefetch(x + (first + n + strip.start))
-            strip.store_strided(y + first, stride, strip.load_strided(x + first, stride) * factor)
-
-
-def _normalize_columns(
-    task: Task, x: Buffer, y: Buffer, outer: Value, n: Value, inner: Value, piece: Value, epsilon: Value
-) -> None:
-    """Each lane has a column of its own, so nothing is reduced across lanes."""
-    for slab, start, stop in task.pieces(outer, inner, piece):
-        for strip in task.covering(stop, start):
-            squares = Variable(task.varying(0))
-            for row in loop(slab * n, slab * n + n):
-                value = strip.load(x + row * inner)
-                squares += value * value
-            factor = _reciprocal_root(squares + epsilon)
-            for row in loop(slab * n, slab * n + n):
-                strip.store(y + row * inner, strip.load(x + row * inner) * factor)
+        factor = _reciprocal_root(walk.reduce(squares, operator.add) * weight + epsilon)
+        for step in walk.covering(x):
+            value = step.load(x) * factor
+            step.store(y, value * step.strip.load(scale) if scale else value)

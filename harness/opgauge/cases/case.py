@@ -86,6 +86,11 @@ class Case:
     elements: int
     place: Place
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether every input is standard Gaussian."""
+        return all(draw.distribution == "normal" and not draw.parameters for draw in self.draws.values() if draw)
+
     def generator(self, seed: int) -> np.random.Generator:
         """Randomness that depends on the id and the seed alone."""
         digest = hashlib.blake2b(f"{seed}/{self.id}".encode(), digest_size=16).digest()

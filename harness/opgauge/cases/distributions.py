@@ -144,6 +144,14 @@ def every_code(rng: Generator, shape: Shape, dtype: DType, *, bits: float = 0) -
 
 
 @_distribution
+def every_magnitude(rng: Generator, shape: Shape, dtype: DType) -> Array:
+    """Every pattern of the top 16 bits, shuffled, as far as they fit. The bits below them are random."""
+    words = codes(rng, (math.prod(shape),), np.dtype(f"u{dtype.itemsize}"))
+    top = every_code(rng, words.shape, np.dtype(np.uint16)).astype(words.dtype)
+    return np.asarray(top << (8 * dtype.itemsize - 16) | words >> 16).view(dtype).reshape(shape)
+
+
+@_distribution
 def extremes(rng: Generator, shape: Shape, dtype: DType) -> Array:
     """The ends and the middle of the dtype's range."""
     if is_float(dtype):

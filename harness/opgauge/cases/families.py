@@ -5,6 +5,7 @@ gets through, its whole kind is mended here.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -134,6 +135,17 @@ def strides(op: Operation, along: Sequence[str], into: Sequence[str]) -> Iterato
     if names:
         yield Choice.named({f"gaps.{name}": 64 for name in names})
         yield Choice.named({f"gaps.{name}": 3 + 8 * i for i, name in enumerate(names)})
+
+
+@_family
+def whole_range(op: Operation, along: Sequence[str], into: Sequence[str]) -> Iterator[Choice]:
+    """For elementwise functions: every magnitude, a dense middle, and the special values in every lane and tail."""
+    specials = (math.inf, -math.inf, 0.0, -0.0, 1e300, -1e300, 1.0, math.nan, -1.0)
+    for size in along:
+        yield _data("every_magnitude", into, "every_magnitude") | Choice({size: 65536})
+        yield _data("middle", into, "uniform", low=-20, high=20) | Choice({size: 8192})
+        for length in (1, 64 * len(specials) + 15):
+            yield _data("specials", into, "values", of=specials) | Choice.named({size: length})
 
 
 @_family

@@ -45,8 +45,7 @@ def audit(
     from opgauge.run.catalog import Catalog
 
     catalog = Catalog.load(specs or ())
-    own = [name for name in catalog.operations if name not in Catalog.load().operations]
-    ops = choose_operations(catalog.operations, op or own)
+    ops = choose_operations(catalog.operations, op or catalog.own)
     subjects: list[Subject] = [subject for each in ops if mutants for subject in auditor.generic_subjects(each)]
     subjects += auditor.own_subjects(catalog, wrong or (), ops, is_right=False)
     subjects += auditor.own_subjects(catalog, right or (), ops, is_right=True)

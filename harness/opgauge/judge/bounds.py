@@ -23,6 +23,7 @@ class Bound:
         self.exact = not tolerance.constants and not tolerance.interval
         self.value = self.rounded.astype(np.float64) if self.exact else flat(reference.value)
         self.residual = None if reference.residual is None or self.exact else flat(reference.residual)
+        self.alternative = None if reference.alternative is None else flat(reference.alternative)
         self.centre = self.value if tolerance.constants else self.rounded.astype(np.float64, copy=False)
         if tolerance.interval:
             self.below, self.above = self.centre - flat(reference.low), flat(reference.high) - self.centre
@@ -63,7 +64,9 @@ class Bound:
         if not shares.max(initial=0) <= 1:
             doubtful = np.flatnonzero(~(shares <= 1))
             value, centre = got[doubtful].astype(np.float64), self.centre[doubtful]
-            fine = (value == centre) | (np.isnan(value) & np.isnan(centre))
+            fine = _same(value, centre)
+            if self.alternative is not None:
+                fine |= _same(value, self.alternative[doubtful])
             if is_float(self.dtype):
                 # An infinity is right where a value within the bound would overflow.
                 farthest = centre + np.sign(value) * np.nan_to_num(self.unrounded[doubtful])
@@ -76,3 +79,7 @@ class Bound:
         if self.signed_zeros:
             shares[(got == 0) & (self.rounded == 0) & (np.signbit(got) != np.signbit(self.rounded))] = np.inf
         return shares, flushed
+
+
+def _same(a: Array, b: Array) -> Array:
+    return np.asarray((a == b) | (np.isnan(a) & np.isnan(b)))

@@ -21,12 +21,14 @@ class Reference:
     residual: Array | None = None  # what float64 couldn't hold of the exact value
     low: Array | None = None  # for the `interval` rule: the ends of what is allowed
     high: Array | None = None
+    alternative: Array | None = None  # another value that is right, where a definition leaves the choice
     context: Mapping[str, Array] = field(default_factory=dict)  # for the `check` function
 
 
 def widen(inputs: Inputs) -> list[Array | None]:
     """Floats as float64, so that no reference is narrow by accident; all read-only, since kernels get them next."""
-    widened = [a if a is None else a.astype(np.float64) if is_float(a.dtype) else a.view() for a in inputs]
+    with np.errstate(invalid="ignore"):  # a signalling NaN
+        widened = [a if a is None else a.astype(np.float64) if is_float(a.dtype) else a.view() for a in inputs]
     for array in widened:
         if array is not None:
             array.flags.writeable = False
@@ -76,7 +78,7 @@ def as_references(function: Function, result: Any, op: Operation, layouts: Seque
             )
         if output.tolerance.interval and (reference.low is None or reference.high is None):
             raise function.place.error(f"{function} must give {output.name} a low and a high for its interval")
-        for name in ("slack", "residual", "low", "high"):
+        for name in ("slack", "residual", "low", "high", "alternative"):
             shape = np.shape(getattr(reference, name))
             if len(shape) > value.ndim or any(
                 a not in (1, b) for a, b in zip(shape[::-1], value.shape[::-1], strict=False)

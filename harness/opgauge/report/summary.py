@@ -82,15 +82,7 @@ class Summary:
 
     @property
     def exit_status(self) -> int:
-        return (
-            130
-            if self.not_run
-            else 1
-            if self.counts["fail"]
-            else 0
-            if self.counts["pass"] + self.counts["xfail"]
-            else 2
-        )
+        return exit_status(self.counts, interrupted=bool(self.not_run))
 
     @property
     def totals(self) -> str:
@@ -112,8 +104,10 @@ class Summary:
         # SNR and L1 mean most on plain random data, which the gated cases have, and only within one dtype.
         ran = {self.cases[result.case].dtype for result in scored}
         dtype = next((d for known in self.plan.ops if known.name == op for d in known.case_dtypes if d in ran), None)
-        scores = [s for result in scored if self.cases[result.case].dtype == dtype for s in result.outputs.values()]
-        typical: list[Score] = [score for score in scores if score.gated] or scores
+        scores = [(self.cases[r.case], s) for r in scored for s in r.outputs.values()]
+        scores = [(case, score) for case, score in scores if case.dtype == dtype]
+        typical: list[Score] = [score for _, score in scores if score.gated]
+        typical = typical or [score for case, score in scores if case.is_plain] or [score for _, score in scores]
         kinds = collections.Counter(result.kind or "" for result in results if result.status == "fail")
         return Section(
             op,
@@ -152,6 +146,12 @@ class Summary:
             if is_telling and telling.why and not telling.refused
             else "",
         )
+
+
+def exit_status(counts: Mapping[str, int], interrupted: bool) -> int:
+    if interrupted:
+        return 130
+    return 1 if counts["fail"] else 0 if counts["pass"] + counts["xfail"] else 2
 
 
 def worst_share(result: Result) -> float:

@@ -26,10 +26,16 @@ class Catalog:
     @classmethod
     def load(cls, specs: Iterable[Path] = ()) -> "Catalog":
         found, shipped = _installed()
-        operations = load_specs(specs, shipped)
-        for name in sorted(operations.keys() - shipped.keys()):
-            validate(operations[name])
-        return cls(found, operations)
+        catalog = cls(found, load_specs(specs, shipped))
+        for name in sorted(catalog.own):
+            validate(catalog.operations[name])
+        return catalog
+
+    @property
+    def own(self) -> list[str]:
+        """The operations that come from the user's folders."""
+        shipped = _installed()[1]
+        return [name for name, op in self.operations.items() if op is not shipped.get(name)]
 
     def backends(
         self, names: Sequence[str], ops: Sequence[Operation], required: bool = True, timed: bool = False

@@ -6,6 +6,7 @@ import math
 import operator
 import re
 import sys
+import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -48,6 +49,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "product_before": lambda dims, axis: math.prod(dims[:axis]),
     "size_at": operator.getitem,
     "product_after": lambda dims, axis: math.prod(dims[axis:][1:]),
+    "broadcast": np.broadcast_shapes,
     "position": lambda value, values: values.index(value),
     "float32": to_float32,
     "is_positive_normal": lambda value: 2.0**-126 <= to_float32(value) < math.inf,
@@ -84,7 +86,8 @@ class Expression:
         if len(self.text) > MAX_LENGTH:
             raise place.error(f"the expression is longer than the limit of {MAX_LENGTH} characters")
         try:
-            self._evaluate = self._compile(ast.parse(self.text, mode="eval").body)
+            with warnings.catch_warnings(action="error", category=SyntaxWarning):  # which makes `1if` a SyntaxError
+                self._evaluate = self._compile(ast.parse(self.text, mode="eval").body)
         except (SyntaxError, ValueError, RecursionError):
             raise place.error(f"expected a number or an expression, found {self.text!r}") from None
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from opgauge.dtypes import DTYPES, Array, DType, Shape, name_of
-from opgauge.errors import unknown
+from opgauge.errors import SetupError, unknown
 from opgauge.spec.document import Node
 from opgauge.spec.functions import Function
 from opgauge.spec.grammar import Expression, Scope, to_float32
@@ -29,9 +29,10 @@ def layouts_of(inputs: Inputs) -> list[Layout | None]:
 
 @dataclass(frozen=True)
 class Dims:
-    """`...` in a shape: any number of dimensions, under one name."""
+    """`...` in a shape: any number of dimensions, under one name. An output's may be computed."""
 
     name: str
+    formula: Expression | None = None
 
     def __str__(self) -> str:
         return "..." if self.name == "batch" else f"...{self.name}"
@@ -48,7 +49,7 @@ class Tensor:
         sizes: list[int] = []
         for entry in self.shape:
             if isinstance(entry, Dims):
-                sizes += scope[entry.name]
+                sizes += entry.formula(scope) if entry.formula else scope[entry.name]
             elif isinstance(size := entry(scope), int | float) and size >= 0 and size % 1 == 0:
                 sizes.append(int(size))
             else:
@@ -168,6 +169,7 @@ class Operation:
     outputs: tuple[Output, ...]
     refusals: tuple[Refusal, ...]
     flops: Expression | None  # floating-point operations in a call, where arithmetic is its limit
+    replaceable: bool  # whether a later spec of the same name takes its place
     document: Node
     source: bytes
     overrides: Node | None = None  # a project's tolerances, where they replace the spec's
@@ -242,7 +244,10 @@ class Operation:
             error = ValueError if rule.verdict == "invalid" else NotImplementedError
             raise error(f"{self.name}: {rule.why} Got {values}.")
         self.check_enumerations(scope)
-        layouts = self.output_layouts(scope)
+        try:
+            layouts = self.output_layouts(scope)
+        except SetupError as error:  # sizes that no output follows from, such as those that don't broadcast
+            raise ValueError(f"{self.name}: {error}") from None
         if out is not None and layouts_of(out) != layouts:
             wanted = ", ".join(f"{dtype} {list(shape)}" for shape, dtype in layouts)
             raise ValueError(f"out must be {wanted}")

@@ -43,7 +43,8 @@ def load_specs(directories: Iterable[Path], known: Mapping[str, Operation]) -> d
     operations = dict(known)
     for path in {path.resolve(): path for path in spec_files(directories)}.values():
         op = read_spec(read_bytes(path), str(path))
-        if (earlier := operations.get(op.name)) and not path.samefile(earlier.document.place.file):
+        earlier = operations.get(op.name)
+        if earlier and not earlier.replaceable and not path.samefile(earlier.document.place.file):
             place = earlier.document.place
             raise op.document.mapping()["op"].error(f"{op.name!r} is already defined in {place.file}")
         operations[op.name] = op
@@ -54,7 +55,7 @@ def read_spec(source: bytes, file: str) -> Operation:
     document = parse(source, file).versioned(FORMAT)
     fields = document.fields(
         ("format", "op", "reference", "inputs", "outputs", "cases"),
-        ("summary", "dtypes", "attributes", "defaults", "refusals", "benchmarks", "flops", "unaudited"),
+        ("summary", "dtypes", "attributes", "defaults", "refusals", "benchmarks", "flops", "unaudited", "replaceable"),
     )
     names = _Names()
     dtypes = {names.add(n, "dtype variable"): _dtypes(n) for n in _section(fields, "dtypes")}
@@ -81,6 +82,7 @@ def read_spec(source: bytes, file: str) -> Operation:
         outputs=(),
         refusals=tuple(_refusal(node, names) for node in _section(fields, "refusals")),
         flops=_condition(fields, "flops", names),
+        replaceable=_flag(fields, "replaceable"),
         document=document,
         source=source,
     )
@@ -156,6 +158,8 @@ def _tensor(
             shape.append(expression(item, names))
         elif any(isinstance(entry, Dims) for entry in shape):
             raise item.error("a shape can have only one '...'")
+        elif "(" in item.text():
+            shape.append(Dims(item.text()[3:], expression(replace(item, value=item.text()[3:]), names)))
         elif names.get(name := item.text()[3:] or "batch") != "list of dimensions":
             raise item.error(f"no input has {item.text()} in its shape")
         else:

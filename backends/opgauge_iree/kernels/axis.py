@@ -1,0 +1,130 @@
+"""Walks along one axis of an array, so that a kernel is written once for rows and for columns."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from opgauge_iree.ir.control import loop
+from opgauge_iree.ir.task import Buffer, Strip, Task
+from opgauge_iree.ir.values import Operand, Value, minimum
+from opgauge_iree.plan import Grid, Plan, Slot
+
+
+@dataclass(frozen=True)
+class Step:
+    """The elements that the lanes hold at one point of a walk."""
+
+    strip: Strip
+    first: Value
+    stride: Value | None
+    in_memo: Value  # where their strip begins in the task's own memory
+
+    def load(self, buffer: Buffer) -> Value:
+        return self.strip.load_strided(buffer + self.first, self.stride)
+
+    def store(self, buffer: Buffer, value: Value) -> None:
+        self.strip.store_strided(buffer + self.first, self.stride, value)
+
+    def remember(self, memo: Buffer, value: Value) -> None:
+        self.strip.store(memo + self.in_memo, value)
+
+    def recall(self, memo: Buffer) -> Value:
+        return self.strip.load(memo + self.in_memo)
+
+
+class Walk(ABC):
+    """One row with the lanes along it, or some columns with a lane each."""
+
+    @abstractmethod
+    def once(self) -> Iterator[Step]:
+        """Every element once."""
+
+    def covering(self, source: Buffer) -> Iterator[Step]:
+        """The last pass, which may meet an element twice. Meanwhile the next walk's part of `source` is fetched."""
+        return self.once()
+
+    def keep(self, step: Step, value: Value, otherwise: Operand) -> Value:
+        """Replace what lies past the end of the axis."""
+        return value
+
+    def reduce(self, value: Value, merge: Callable[[Value, Value], Value]) -> Value:
+        """From each lane's part to the whole axis."""
+        return value
+
+
+@dataclass
+class _Row(Walk):
+    task: Task
+    first: Value
+    n: Value
+    stride: Value | None
+
+    def _step(self, strip: Strip) -> Step:
+        return Step(strip, self.first, self.stride, self.task.id * self.n)
+
+    def once(self) -> Iterator[Step]:
+        return map(self._step, self.task.strips(self.n))
+
+    def covering(self, source: Buffer) -> Iterator[Step]:
+        for strip in self.task.covering(self.n):
+            self.task.prefetch(source + (self.first + self.n + strip.start))
+            yield self._step(strip)
+
+    def keep(self, step: Step, value: Value, otherwise: Operand) -> Value:
+        return step.strip.keep(value, otherwise)
+
+    def reduce(self, value: Value, merge: Callable[[Value, Value], Value]) -> Value:
+        return self.task.reduce([value], lambda a, b: [merge(a[0], b[0])])[0]
+
+
+@dataclass
+class _Columns(Walk):
+    task: Task
+    strip: Strip
+    first: Value
+    n: Value
+    inner: Value
+
+    def once(self) -> Iterator[Step]:
+        width = minimum(self.inner, self.task.most_lanes)
+        for i in loop(0, self.n):
+            in_memo = (self.task.id * self.n + i) * width - self.strip.start
+            yield Step(self.strip, self.first + i * self.inner, None, in_memo)
+
+
+def walks(task: Task, count: Value, n: Value, inner: Value | None, piece: Value | None) -> Iterator[Walk]:
+    """This task's share. The arguments are those of `Axis`."""
+    if inner is not None and piece is not None:
+        for slab, start, stop in task.pieces(count, inner, piece):
+            for strip in task.covering(stop, start):
+                yield _Columns(task, strip, slab * n * inner, n, inner)
+        return
+    task.use_registers(4 if inner is None else 1)
+    for row in task.rows(count, n):
+        yield _Row(task, row * n if inner is None else row // inner * inner * n + row % inner, n, inner)
+
+
+class Axis:
+    """How to spread the walks along an axis of x, for a kernel that does `cost` simple operations an element."""
+
+    grid: Grid
+    arguments: Sequence[Any]  # rows or slabs; the length; the stride, unless it is 1; and for columns, their piece
+
+    def __init__(self, plan: Plan, x: Slot, axis: int, cost: int = 1) -> None:
+        axis %= len(x.shape)
+        outer, n, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
+        if inner == 1 or plan.prefers_strided_rows(n, inner):
+            self.grid = plan.grid(outer * inner, n, outer * inner * (n + 64) * cost)
+            self.arguments, self._width = (outer * inner, n, inner if inner > 1 else None, None), 1
+        else:
+            piece = plan.column_piece(outer, n, inner)
+            self.grid = plan.grid(outer * -(-inner // piece), min(inner, piece), outer * n * (inner + 32) * cost)
+            self.arguments, self._width = (outer, n, inner, piece), min(inner, plan.most_lanes)
+        self._plan, self._n = plan, n
+
+    def memo(self) -> Slot | None:
+        """Room for each task to remember a float for each element of a walk, on a target where that pays."""
+        size = self.grid.tasks * self._n * self._width
+        return self._plan.scratch("float32", size) if self._plan.remembers else None
