@@ -72,7 +72,7 @@ def test_a_kernel_that_eats_memory_is_stopped(project, monkeypatch):
     monkeypatch.setattr(sandbox, "MEMORY_ALLOWANCE", 200 << 20)
     plan = Plan(Request([str(project.path / "mine.py")], keyword="float32 and plus", specs=[project.path / "specs"]))
     with Session(plan.ops) as session:
-        assert [session.run_all(*unit)[0].kind for unit in plan.units] == [None, "memory", None]
+        assert [unit.perform(session)[0].kind for unit in plan.units] == [None, "memory", None]
 
 
 def test_printing_stays_out_of_the_report(project):

@@ -16,6 +16,7 @@ INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32
 DTYPES: dict[str, DType] = {
     name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in (*FLOATS, *INTEGERS, "bool")
 }
+FLOAT32 = DTYPES["float32"]
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _EXPONENT_BITS = np.uint64(0x7FF << 52)
 
@@ -53,6 +54,21 @@ def ulp(values: Array, dtype: DType) -> Array:
     format = float_format(dtype)
     binade = (values.view(np.uint64) & _EXPONENT_BITS).view(np.float64)
     return np.asarray(np.maximum(binade, format.smallest_normal) * format.epsilon)
+
+
+def is_subnormal(values: Array) -> Array:
+    """Whether each value is below float32's normal range, and not 0."""
+    sizes = np.abs(values, dtype=np.promote_types(values.dtype, FLOAT32))
+    return np.asarray((sizes < float_format(FLOAT32).smallest_normal) & (sizes > 0))
+
+
+def show(value: Any, dtype: DType | None = None) -> str:
+    """A number or an array of one, with enough digits to tell it from its neighbours in `dtype`, or in its own."""
+    array = np.asarray(value).reshape(())
+    dtype = array.dtype if dtype is None else dtype
+    if is_float(dtype):
+        return f"{float(array):.{ {8: 17, 4: 9}.get(dtype.itemsize, 6) }g}"
+    return f"{int(array):#010x}" if dtype == np.uint32 else str(array.astype(dtype))
 
 
 def round_to(values: npt.ArrayLike, dtype: DType) -> Array:

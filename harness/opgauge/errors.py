@@ -8,6 +8,10 @@ class SetupError(Exception):
     """The call, a spec or the set-up is wrong, so no verdict can be given. Exit status 2."""
 
 
+class ClusterLost(SetupError):
+    """A run can't go on. The results so far still hold."""
+
+
 class Mismatch(Exception):
     """Raised by a spec's `check` function to fail a kernel's output, with the reason."""
 

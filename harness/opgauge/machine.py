@@ -1,9 +1,11 @@
 """Facts about this machine."""
 
+import datetime
 import os
 import platform
 import re
 from pathlib import Path
+from typing import Any
 
 from opgauge.errors import SetupError
 
@@ -26,3 +28,17 @@ def limit_threads(count: int) -> None:
     if count < cpu_count():
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
     os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), str(count)))
+
+
+def describe_machine() -> dict[str, Any]:
+    import importlib.metadata  # slow, and `--help` imports this module
+
+    return {
+        "opgauge": importlib.metadata.version("opgauge"),
+        "numpy": importlib.metadata.version("numpy"),
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "cpu": cpu_name(),
+        "cpus": cpu_count(),
+        "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+    }

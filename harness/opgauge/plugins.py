@@ -11,7 +11,7 @@ import pluggy
 
 from opgauge import hooks
 from opgauge.adapters.kernel_file import load_kernel_file
-from opgauge.adapters.shared_library import load_shared_library
+from opgauge.adapters.shared_library import MAPPING_SUFFIXES, load_shared_library
 from opgauge.backend import Backend
 from opgauge.errors import SetupError, unknown
 from opgauge.spec.functions import describe_exception
@@ -19,11 +19,7 @@ from opgauge.spec.model import Operation
 from opgauge.spec.reader import load_specs
 
 _FileReader = Callable[[Path, Mapping[str, str]], Backend]
-_FILE_TYPES: dict[str, _FileReader] = {
-    ".py": load_kernel_file,
-    ".yaml": load_shared_library,
-    ".yml": load_shared_library,
-}
+_FILE_TYPES: dict[str, _FileReader] = {".py": load_kernel_file} | dict.fromkeys(MAPPING_SUFFIXES, load_shared_library)
 
 
 @dataclass(frozen=True)

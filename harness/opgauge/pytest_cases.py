@@ -97,7 +97,7 @@ def collect(metafunc: pytest.Metafunc, marker: pytest.Mark, collections: dict[st
             metafunc.config.add_cleanup(collections[key].session.__exit__)
     except SetupError as error:
         raise pytest.fail.Exception(printable(f"@pytest.mark.opgauge: {error}"), pytrace=False) from None
-    pairs = [(case, backend) for case, backends in collections[key].plan.units for backend in backends]
+    pairs = [(unit.case, backend) for unit in collections[key].plan.units for backend in unit.backends]
     metafunc.parametrize(
         "opgauge_case",
         [functools.partial(OpgaugeCase, collections[key], *pair) for pair in pairs],

@@ -7,7 +7,7 @@ import opgauge
 
 def is_built_in(op: opgauge.Operation) -> bool:
     """Not a user's operation that has taken one of these names."""
-    return op.reference.module.startswith("opgauge_numpy.")
+    return str(op.reference.module).startswith("opgauge_numpy.")
 
 
 @opgauge.hookimpl

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from opgauge import Inputs
-from opgauge_iree.cpu import distances
+from opgauge_iree.cpu import distances, short_product
 from opgauge_iree.cpu.isa import Isa
 from opgauge_iree.cpu.task import MOST_LANES, PIECE
 from opgauge_iree.cpu.tiles import tile_shape
@@ -46,6 +46,9 @@ class CpuPlan(Plan):
     ) -> None:
         if out.size:
             count = pairs.shape[0] if pairs else 1
+            if pairs and queries.shape[0] <= short_product.MOST_ROWS and self.strides(vectors, True)[1] >= 32:
+                self._short_product(queries, vectors, out, pairs)
+                return
             tasks, cells, _, arguments = self._tile(metric, p, queries, vectors, count=count)
             self.launch(distances.pairwise, Grid(tasks), out, pairs, count, cells, *arguments, metric=metric)
 
@@ -59,6 +62,17 @@ class CpuPlan(Plan):
             self.launch(distances.search, Grid(tasks), heaps, k, *arguments, metric=metric)
             grid, sign = self.grid(m, k, m * (256 * splits * k + places)), float(METRICS[metric].sign)
             self.launch(distances.finish_search, grid, heaps, out, indices, m, k, places, splits, sign)
+
+    def _short_product(self, a: Slot, columns: Slot, y: Slot, pairs: Slot) -> None:
+        (m, k), n, count = a.shape, columns.shape[0], pairs.shape[0]
+        threads = self._threads_for(count * (m + 2) * n * k // 3)
+        sharers, strips = threads // math.gcd(threads, count), -(-n // MOST_LANES)  # of one matrix
+        pieces = sharers * -(-strips // (sharers * (short_product.MOST_SUMS // m // MOST_LANES)))
+        piece = MOST_LANES * -(-strips // pieces)
+        tasks = min(threads, count * -(-n // piece))
+        sums = self.scratch("float32", tasks * short_product.MOST_SUMS)
+        strides = self.strides(a)[0], self.strides(columns, column_major=True)[1]
+        self.launch(short_product.multiply, Grid(tasks), a, columns, y, pairs, sums, count, m, k, n, *strides, piece)
 
     def _tile(
         self, name: str, p: float, queries: Slot, vectors: Slot, fewest_columns: int = 0, count: int = 1
@@ -78,11 +92,17 @@ class CpuPlan(Plan):
         # With one group of queries nothing is reused, and a small block stays in the L1 cache. With more, a block
         # should have a few panels however long they are, since the queries are staged anew for each block.
         budget = _PANEL_BYTES // 8 if groups == 1 else max(_PANEL_BYTES, min(16 * panel_size, 4 * _PANEL_BYTES))
-        block = lanes * max(min(budget // (4 * panel_size), _MAX_BLOCK // lanes, panels), 1)
-        share = -(-((block + rows) * d * metric.feature_count + rows * block) // 32) * 32
         strides = (self.strides(queries)[0], *self.strides(vectors, column_major=True))
+        fewest = 1 if strides[2] == 1 else MOST_LANES // lanes  # memory is slow to give less of each component
+        block = lanes * max(min(max(budget // (4 * panel_size), fewest), _MAX_BLOCK // lanes, panels), 1)
+        share = -(-((block + rows) * d * metric.feature_count + rows * block) // 32) * 32
         # Transposing doesn't pay when each vector is used once or twice, or when most lanes would be empty.
         by_pairs = strides[2] == 1 and ((m <= 4 and d >= 32 * m * m) or (4 * n <= lanes and d >= 32))
         by_pairs &= metric.feature_count == 1  # a panel computes features once, and pairs would each time
         workspace = self.scratch("float32", tasks * share)
-        return tasks, cells, splits, [m, n, splits, workspace, share, p, queries, vectors, *strides, d, block, int(by_pairs)]
+        return (
+            tasks,
+            cells,
+            splits,
+            [m, n, splits, workspace, share, p, queries, vectors, *strides, d, block, int(by_pairs)],
+        )

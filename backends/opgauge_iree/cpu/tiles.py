@@ -13,7 +13,7 @@ from opgauge_iree.cpu.isa import Isa
 from opgauge_iree.cpu.task import CpuTask
 from opgauge_iree.ir.control import Variable, assign, branches, loop, when
 from opgauge_iree.ir.task import Buffer
-from opgauge_iree.ir.values import INDEX, Value, concatenate, from_elements, maximum, minimum, select, shuffle
+from opgauge_iree.ir.values import INDEX, Value, concatenate, from_elements, minimum, select, shuffle
 from opgauge_iree.kernels.metrics import Metric
 
 
@@ -26,6 +26,8 @@ def tile_shape(isa: Isa, metric: Metric) -> tuple[int, int]:
     spare = isa.registers - wide - {1: 2, 2: 3, 3: 4}.get(metric.cost, 6)
     return max(spare // (wide * metric.states), 1), lanes
 
+
+_ROWS_AHEAD = 16  # the processor predicts no stride that crosses pages
 
 Range = tuple[Value, Value]
 
@@ -141,7 +143,7 @@ class Tiling:
                     strip.store(self.staged + (i * len(values) + f) * self.d, value)
 
     def _stage_vectors(self, first: Value, width: Value) -> None:
-        """One register's worth of vectors at a time. Lanes past the last vector repeat it, or are 0."""
+        """Lanes past the last vector repeat it, or are 0."""
         lanes, d, vectors = self.lanes, self.d, self.vectors
         group = self.task.isa.register_bytes // 4
 
@@ -151,14 +153,15 @@ class Tiling:
             for f, value in enumerate(values):
                 memory.store(panel + (f * lanes + start % lanes), value)
 
-        for start in loop(0, (width + lanes - 1) // lanes * lanes, group):
-            for is_row_major in branches(self.component_stride.equals(1)):
-                if not is_row_major:
-                    live = minimum(maximum(width - start, 0), group)
-                    for k in loop(0, d):
-                        column = vectors + (first + start + k * self.component_stride)
-                        put(start, k, vectors.widen(memory.load(column, group, live)))
-                    continue
+        for is_row_major in branches(self.component_stride.equals(1)):
+            if not is_row_major:
+                for k in loop(0, d):
+                    component = vectors + (first + k * self.component_stride)
+                    for strip in self.task.strips(width):
+                        self.task.prefetch(component + (strip.start + _ROWS_AHEAD * self.component_stride))
+                        put(strip.start, k, strip.load(component))
+                continue
+            for start in loop(0, (width + lanes - 1) // lanes * lanes, group):
                 rows = [vectors + (first + minimum(start + i, width - 1)) * self.vector_stride for i in range(group)]
                 for step in loop(0, select(d < 4, 0, d), 4):
                     k = minimum(step, d - 4)  # the last four reach back

@@ -70,7 +70,15 @@ class GpuPlan(Plan):
             self.launch(sort_best, grid, candidates, out, halves, top, len(rows), had, k, sign)
 
     def _measure(
-        self, metric: str, p: float, queries: Slot, vectors: Slot, out: Slot, rows: range, columns: range, pairs: Slot | None = None
+        self,
+        metric: str,
+        p: float,
+        queries: Slot,
+        vectors: Slot,
+        out: Slot,
+        rows: range,
+        columns: range,
+        pairs: Slot | None = None,
     ) -> None:
         count = pairs.shape[0] if pairs else 1
         grid = self.grid(count * -(-len(rows) // ROWS) * -(-len(columns) // COLUMNS), THREADS, 0)

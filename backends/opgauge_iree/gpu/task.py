@@ -53,7 +53,7 @@ class GpuStrip(Strip):
 
 
 class GpuTask(Task):
-    piece, most_lanes = PIECE, THREADS
+    piece, lanes, most_lanes = PIECE, THREADS, THREADS
 
     def __init__(self, id: Value, count: Value, thread: Value, team: Value, formats: Formats, reorders: bool) -> None:
         """`id` and `count` are those of workgroups. `reorders` is whether the driver rearranges float arithmetic."""

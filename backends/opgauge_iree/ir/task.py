@@ -103,7 +103,8 @@ class Task(ABC):
     id: Value
     count: Value  # of tasks in the launch
     piece: int  # how many elements of a long row make one item of work
-    most_lanes: int  # with the usual registers
+    lanes: int  # on a GPU, at most
+    most_lanes: int  # with the usual registers, on any instruction set
 
     def use_registers(self, count: int, itemsize: int = 4) -> None:  # noqa: B027 - a GPU has no such choice
         """How wide a CPU's lanes should be."""

@@ -196,7 +196,5 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return functools.reduce(lambda total, c: total * x + c, reversed(lower), x * highest + next_highest)
 
 
-def multiply_add(a: Value, b: Operand, c: Value) -> Value:
-    """a·b + c, fused where the target can. Left to itself, the compiler might fuse a product in c instead."""
-    operands = alike(a, b, c)
-    return emit("vector.fma" if operands[0].lanes else "math.fma", operands, a.element, operands[0].lanes)
+def quotient(x: Value, over: Sequence[float], under: Sequence[float]) -> Value:
+    return polynomial(x, over) / polynomial(x, under)

@@ -1,17 +1,20 @@
-"""Elementwise functions of floats. Each takes the exponential of −|x| at most, so none cancels or overflows."""
+"""Elementwise functions of floats. None cancels, and only exp can overflow."""
 
 import math
 from collections.abc import Callable
 
 from opgauge_iree.ir import functions
-from opgauge_iree.ir.functions import HEADROOM, exp_minus, expm1_minus, raised_gaussian
+from opgauge_iree.ir.functions import exp_minus, gaussian
 from opgauge_iree.ir.task import Buffer, Task
-from opgauge_iree.ir.values import Value, at_most, maximum, polynomial, select
+from opgauge_iree.ir.values import Value, at_most, maximum, quotient, select
 from opgauge_iree.plan import Plan, Slot
 
-# A minimax fit of Φ(−a)·e^(a²/2) on [0, 14.5] as a quotient, to a relative 6.3e-9.
-_TAIL_OVER = (0.5, 0.437595308, 0.182690382, 0.0404418893, 0.00408561202)
-_TAIL_UNDER = (1, 1.67307544, 1.20029795, 0.468025595, 0.101379365, 0.0102409879)
+# Minimax fits: Φ(−a)·e^(a²/2) on [0, 14.5], to a relative 4.3e-7; and tanh(a) / a on [0, 9], in a², to 2.2e-8.
+_TAIL_OVER = (0.5, 0.361847579, 0.119417533, 0.0170031507)
+_TAIL_UNDER = (1, 1.52156615, 0.952997863, 0.299135685, 0.0426254384)
+_TANH_OVER = (1, 0.133839786, 0.00349899335, 2.06612167e-05, 1.34197613e-08)
+_TANH_UNDER = (1, 0.46717298, 0.0258901957, 0.000329103379, 7.8047043e-07)
+_HEADROOM = 32  # bits
 _SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
@@ -41,44 +44,48 @@ def _plan_map(plan: Plan, x: Slot, y: Slot, function: str) -> None:
 
 def _map(task: Task, x: Buffer, y: Buffer, rows: Value, n: Value, *, function: str) -> None:
     for _, strip in task.elements(rows, n):
-        strip.store(y, _FUNCTIONS[function](strip.load(x)))
+        strip.store(y, _FUNCTIONS[function](task, strip.load(x)))
 
 
 def _tanh(x: Value) -> Value:
-    size = abs(x)
-    below_one = expm1_minus(size + size)
-    sign = x.bitcast("i32") ^ size.bitcast("i32")
-    return (abs(below_one / (below_one + 2)).bitcast("i32") | sign).bitcast("f32")
+    size = at_most(abs(x), 11)  # where the fit has passed 1
+    square = size * size
+    result = at_most(size * quotient(square, _TANH_OVER, _TANH_UNDER), 1)
+    return (result.bitcast("i32") | (x.bitcast("i32") & 0x80000000)).bitcast("f32")
 
 
 def _sigmoid(x: Value) -> Value:
     small = exp_minus(abs(x))
-    return select(x > 0, 1, small) / (1 + small)
+    return select(x.bitcast("i32") < 0, small, 1) / (1 + small)
 
 
-def _gated(x: Value, end: float, raised_tail: Callable[[Value], Value]) -> Value:
-    """x·F(x) for a symmetric distribution F is max(x, 0) − a·F(−a), with a = |x|. That is 0 past `end`.
+def _gated(task: Task, x: Value, end: float, tail: Callable[[Value], Value]) -> Value:
+    """x·F(x) for a symmetric distribution F is max(x, 0) − a·F(−a), with a = |x|. Past `end` that product is 0.
 
-    The tail comes times `HEADROOM`, since it would be flushed while its product with a is still normal.
+    The tail comes with headroom, since it would be flushed while its product with a is still normal.
     """
     size = at_most(abs(x), end)
-    return maximum(x, 0) - size * raised_tail(size) * (1 / HEADROOM)
+    return maximum(x, 0) - task.as_written(size * tail(size)) * 2.0**-_HEADROOM
 
 
 def _logistic_tail(size: Value) -> Value:
-    raised = exp_minus(size, times=HEADROOM)
-    return raised / (raised * (1 / HEADROOM) + 1)
+    raised = exp_minus(size, _HEADROOM)
+    return raised / (raised * 2.0**-_HEADROOM + 1)
+
+
+def _tanh_tail(size: Value) -> Value:
+    return _logistic_tail(size * (size * size * (0.044715 * _SLOPE) + _SLOPE))
 
 
 def _gaussian_tail(size: Value) -> Value:
-    return raised_gaussian(size) * (polynomial(size, _TAIL_OVER) / polynomial(size, _TAIL_UNDER))
+    return gaussian(size, _HEADROOM) * quotient(size, _TAIL_OVER, _TAIL_UNDER)
 
 
-_FUNCTIONS: dict[str, Callable[[Value], Value]] = {
-    "exp": functions.exp,
-    "tanh": _tanh,
-    "sigmoid": _sigmoid,
-    "silu": lambda x: _gated(x, 110, _logistic_tail),
-    "gelu_by_erfc": lambda x: _gated(x, 14.8, _gaussian_tail),
-    "gelu_by_tanh": lambda x: _gated(x, 12, lambda a: _logistic_tail(a * (a * a * (0.044715 * _SLOPE) + _SLOPE))),
+_FUNCTIONS: dict[str, Callable[[Task, Value], Value]] = {
+    "exp": lambda task, x: functions.exp(x),
+    "tanh": lambda task, x: _tanh(x),
+    "sigmoid": lambda task, x: _sigmoid(x),
+    "silu": lambda task, x: _gated(task, x, 110, _logistic_tail),
+    "gelu_by_erfc": lambda task, x: _gated(task, x, 14.7, _gaussian_tail),
+    "gelu_by_tanh": lambda task, x: _gated(task, x, 12, _tanh_tail),
 }

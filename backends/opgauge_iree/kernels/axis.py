@@ -20,6 +20,11 @@ class Step:
     first: Value
     stride: Value | None
     in_memo: Value  # where their strip begins in the task's own memory
+    ahead: Value | int  # from them to those of the next walk
+
+    def place(self, buffer: Buffer, upcoming: bool = False) -> Buffer:
+        """Where they lie, for a prefetch."""
+        return buffer + (self.first + self.strip.start + (self.ahead if upcoming else 0))
 
     def load(self, buffer: Buffer) -> Value:
         return self.strip.load_strided(buffer + self.first, self.stride)
@@ -41,8 +46,8 @@ class Walk(ABC):
     def once(self) -> Iterator[Step]:
         """Every element once."""
 
-    def covering(self, source: Buffer) -> Iterator[Step]:
-        """The last pass, which may meet an element twice. Meanwhile the next walk's part of `source` is fetched."""
+    def covering(self) -> Iterator[Step]:
+        """For the last pass, which may meet an element twice."""
         return self.once()
 
     def keep(self, step: Step, value: Value, otherwise: Operand) -> Value:
@@ -62,15 +67,13 @@ class _Row(Walk):
     stride: Value | None
 
     def _step(self, strip: Strip) -> Step:
-        return Step(strip, self.first, self.stride, self.task.id * self.n)
+        return Step(strip, self.first, self.stride, self.task.id * self.n, self.n)
 
     def once(self) -> Iterator[Step]:
         return map(self._step, self.task.strips(self.n))
 
-    def covering(self, source: Buffer) -> Iterator[Step]:
-        for strip in self.task.covering(self.n):
-            self.task.prefetch(source + (self.first + self.n + strip.start))
-            yield self._step(strip)
+    def covering(self) -> Iterator[Step]:
+        return map(self._step, self.task.covering(self.n))
 
     def keep(self, step: Step, value: Value, otherwise: Operand) -> Value:
         return step.strip.keep(value, otherwise)
@@ -91,7 +94,7 @@ class _Columns(Walk):
         width = minimum(self.inner, self.task.most_lanes)
         for i in loop(0, self.n):
             in_memo = (self.task.id * self.n + i) * width - self.strip.start
-            yield Step(self.strip, self.first + i * self.inner, None, in_memo)
+            yield Step(self.strip, self.first + i * self.inner, None, in_memo, self.task.lanes)
 
 
 def walks(task: Task, count: Value, n: Value, inner: Value | None, piece: Value | None) -> Iterator[Walk]:

@@ -78,6 +78,7 @@ def _normalize(
             value = step.load(x)
             squares += value * value
         factor = _reciprocal_root(walk.reduce(squares, operator.add) * weight + epsilon)
-        for step in walk.covering(x):
+        for step in walk.covering():
+            task.prefetch(step.place(x, upcoming=True))
             value = step.load(x) * factor
             step.store(y, value * step.strip.load(scale) if scale else value)

@@ -2,7 +2,6 @@
 
 import math
 import operator
-from collections.abc import Callable
 from typing import Any
 
 from opgauge_iree.ir.control import Variable
@@ -31,30 +30,33 @@ def _largest(task: Task, walk: Walk, x: Buffer) -> Value:
     return walk.reduce(largest, maximum)
 
 
-def _sum(task: Task, walk: Walk, term: Callable[[Step], Value], memo: Buffer | None) -> Value:
+def _term(step: Step, x: Buffer, largest: Value) -> Value:
+    return exp_minus(largest - step.load(x))
+
+
+def _sum(task: Task, walk: Walk, x: Buffer, y: Buffer, largest: Value, memo: Buffer | None) -> Value:
+    """This pass is all arithmetic, so it also fetches what the next two need."""
     total = Variable(task.varying(0))
     for step in walk.once():
-        total += walk.keep(step, value := term(step), 0)
+        task.prefetch(step.place(y))
+        task.prefetch(step.place(x, upcoming=True))
+        total += walk.keep(step, term := _term(step, x, largest), 0)
         if memo:
-            step.remember(memo, value)
+            step.remember(memo, term)
     return walk.reduce(total, operator.add)
-
-
-def _terms(x: Buffer, largest: Value) -> Callable[[Step], Value]:
-    return lambda step: exp_minus(largest - step.load(x))
 
 
 def _softmax(task: Task, x: Buffer, y: Buffer, memo: Buffer | None, *axis: Any) -> None:
     for walk in walks(task, *axis):
-        term = _terms(x, _largest(task, walk, x))
-        factor = 1 / _sum(task, walk, term, memo)
-        for step in walk.covering(x):
-            step.store(y, (step.recall(memo) if memo else term(step)) * factor)
+        largest = _largest(task, walk, x)
+        factor = 1 / _sum(task, walk, x, y, largest, memo)
+        for step in walk.covering():
+            step.store(y, (step.recall(memo) if memo else _term(step, x, largest)) * factor)
 
 
 def _log_softmax(task: Task, x: Buffer, y: Buffer, *axis: Any) -> None:
     for walk in walks(task, *axis):
         largest = _largest(task, walk, x)
-        logarithm = log(_sum(task, walk, _terms(x, largest), None))
-        for step in walk.covering(x):
+        logarithm = log(_sum(task, walk, x, y, largest, None))
+        for step in walk.covering():
             step.store(y, task.as_written(step.load(x) - largest) - logarithm)

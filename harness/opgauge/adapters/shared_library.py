@@ -15,6 +15,7 @@ from opgauge.spec.grammar import Expression, expression, integer
 from opgauge.spec.model import Attributes, Dims, Inputs, Operation, layouts_of
 
 FORMAT = 1
+MAPPING_SUFFIXES = (".yaml", ".yml")
 _TYPES: dict[str, Any] = {
     **{f"{sign}int{bits}_t": getattr(ctypes, f"c_{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)},
     "int": ctypes.c_int,
@@ -39,10 +40,18 @@ class _Symbol:
     status: Mapping[int, str]
 
 
+def _read(path: Path) -> dict[str, Node]:
+    return parse(read_bytes(path), str(path)).versioned(FORMAT).fields(("format", "library", "kernels"))
+
+
+def library_of(mapping: Path) -> Path:
+    return mapping.parent / _read(mapping)["library"].text()
+
+
 class SharedLibrary(Backend):
     def __init__(self, path: Path) -> None:
-        fields = parse(read_bytes(path), str(path)).versioned(FORMAT).fields(("format", "library", "kernels"))
-        self.name, self.path = path.stem, path.parent / fields["library"].text()
+        fields = _read(path)
+        self.name, self.path = path.stem, library_of(path)
         try:
             self._library = ctypes.CDLL(str(self.path))
         except OSError as error:

@@ -16,7 +16,8 @@ from opgauge.errors import SetupError
 from opgauge.plugins import NamedSource, Source, find_backend
 from opgauge.run.catalog import Catalog, describe
 from opgauge.run.results import Result
-from opgauge.run.scheduler import Unit, execute
+from opgauge.run.scheduler import execute
+from opgauge.run.session import Unit
 from opgauge.spec.model import Attributes, Inputs, Operation
 
 

@@ -12,8 +12,7 @@ from opgauge.cases.case import Case
 from opgauge.plugins import Source
 from opgauge.run.plan import Plan
 from opgauge.run.results import Result
-from opgauge.run.scheduler import Unit
-from opgauge.run.session import Session
+from opgauge.run.session import Session, Unit
 from opgauge.run.worker import Worker, WorkerLost
 from opgauge.spec.model import Operation, layouts_of
 
@@ -66,7 +65,7 @@ class Contest:
         try:
             with Session(self.plan.ops, request.seed, request.timeout) as session:
                 for unit in self.plan.units:
-                    results = [self.plan.settle(result) for result in session.run_all(*unit)]
+                    results = [self.plan.settle(result) for result in unit.perform(session)]
                     with session.paused():
                         timings = self._time(session.ops[unit.case.op], unit, results)
                     yield timings

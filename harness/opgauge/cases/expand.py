@@ -45,6 +45,19 @@ def benchmarks_of(op: Operation) -> list[Case]:
     return expander.cases(expander.group(node, "benchmark") for node in (section.named() if section else {}).values())
 
 
+def sweeps_of(op: Operation, settings: Mapping[str, Node]) -> list[Case]:
+    """A case for each dtype and enumerated value, if the operation maps one array to another of its shape.
+
+    Other attributes come from `settings` or the defaults. A sweep has sizes and data of its own.
+    """
+    (x, *others), (y, *more) = op.inputs, op.outputs
+    if others or more or not x.shape or x.shape_text != y.shape_text:
+        return []
+    node = Node({name: value for name, value in settings.items() if name in op.attributes}, op.document.place, "sweep")
+    expander = _Expander(op)
+    return expander.cases([expander.group(node, "sweep")])
+
+
 @dataclass
 class _Group:
     name: str

@@ -11,6 +11,8 @@ from opgauge.spec.document import Place
 from opgauge.spec.grammar import Expression
 from opgauge.spec.model import Operation
 
+Cases = Callable[[Operation], list[Case]]
+
 
 def choose_operations(operations: Mapping[str, Operation], names: Collection[str]) -> list[Operation]:
     for name in names:
@@ -19,15 +21,20 @@ def choose_operations(operations: Mapping[str, Operation], names: Collection[str
     return [op for name, op in operations.items() if not names or name in names]
 
 
-def choose_cases(ops: Collection[Operation], suite: str = "default", dtypes: Collection[str] = ()) -> list[Case]:
-    """The suite `all` is every conformance case, and `benchmark` is the benchmark workloads."""
+def choose_cases(
+    ops: Collection[Operation], suite: str = "default", dtypes: Collection[str] = (), among: Cases | None = None
+) -> list[Case]:
+    """The suite `all` is every conformance case, and `benchmark` is the benchmark workloads.
+
+    `among` gives other cases to choose from.
+    """
     dtypes = [dtype.lower() for dtype in dtypes]
     for dtype in dtypes:
         if dtype not in DTYPES:
             raise SetupError(unknown("dtype", dtype, DTYPES))
-    cases = [case for op in ops for case in (benchmarks_of if suite == "benchmark" else cases_of)(op)]
+    cases = [case for op in ops for case in (among or (benchmarks_of if suite == "benchmark" else cases_of))(op)]
     suites = dict.fromkeys(["default", *(case.suite for case in cases), "extreme", "all", "benchmark"])
-    if suite not in suites:
+    if suite not in suites and not among:
         raise SetupError(unknown("suite", suite, suites))
     return [case for case in cases if suite in (case.suite, "all") and (not dtypes or case.dtype in dtypes)]
 

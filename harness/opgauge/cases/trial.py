@@ -21,6 +21,7 @@ class Trial:
     gates: Gates
     sample: Mapping[str, int]
     skew: int  # elements between each array's start and a 64-byte boundary
+    once: bool = False  # only the judged call, as in a sweep
 
 
 def make_trial(op: Operation, case: Case, seed: int) -> Trial:

@@ -9,7 +9,7 @@ import traceback
 
 import typer
 
-from opgauge.cli import audit, bench, compare, compile, history, listing, new, replay, run
+from opgauge.cli import audit, bench, compare, compile, history, listing, new, replay, run, sweep
 from opgauge.errors import SetupError
 
 _GRACE_SECONDS = 3
@@ -25,6 +25,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 app.command("run")(run.run)
+app.command("sweep")(sweep.sweep)
 app.command("list")(listing.list_)
 app.command("compare")(compare.compare)
 app.command("replay")(replay.replay)

@@ -24,6 +24,10 @@ Timeout = Annotated[float, typer.Option("--timeout", metavar="SECONDS", help="A 
 Jobs = Annotated[
     int | None, typer.Option("--jobs", "-j", metavar="N", min=1, max=1024, help="Cases at once. [default: one a CPU]")
 ]
+Scheduler = Annotated[str | None, _option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster's workers.")]
+Send = Annotated[
+    list[Path] | None, _option("--send", metavar="PATH", help="A file or folder that the workers need too. Repeatable.")
+]
 Expected = Annotated[list[Path] | None, _option("--expected", metavar="FILE", help="Known failures. Repeatable.")]
 Tolerances = Annotated[Path | None, _option("--tolerances", metavar="FILE", help="Override the specs' tolerances.")]
 Json = Annotated[Path | None, _option("--json", metavar="FILE", help="Write the results as JSON.")]

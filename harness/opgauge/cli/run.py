@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from opgauge.cli import options
+from opgauge.cli.running import connect, follow, leave
 from opgauge.errors import SetupError
 from opgauge.files import check_writable, write_atomically
 from opgauge.run import DEFAULT_TIMEOUT, forkserver
@@ -23,6 +24,8 @@ def run(
     seed: options.Seed = 0,
     timeout: options.Timeout = DEFAULT_TIMEOUT,
     jobs: options.Jobs = None,
+    scheduler: options.Scheduler = None,
+    send: options.Send = None,
     expected: options.Expected = None,
     write_expected: Annotated[
         Path | None, options.output("--write-expected", "List this run's failures as known.")
@@ -47,27 +50,25 @@ def run(
     from opgauge.report.summary import Summary
     from opgauge.run.expected import load_expected, render_expected
     from opgauge.run.plan import Plan, Request
+    from opgauge.run.results import Result
 
     known = list(expected or ())
     kept = load_expected(write_expected) if write_expected and write_expected.is_file() else []
     known += [write_expected] if write_expected and kept else []
-    plan = Plan(
-        Request(backend or (), op or (), keyword, dtype or (), suite, specs or (), seed, timeout, known, tolerances)
-    )
-    plan.require_work()
+    selection = (backend or (), op or (), keyword, dtype or (), suite, specs or ())
+    results: list[Result] = []
 
-    results = []
-    with (
-        contextlib.suppress(KeyboardInterrupt),
-        terminal.progress(plan.size) as advance,
-        contextlib.closing(plan.run(jobs)) as running,
-    ):
-        for result in running:
-            results.append(result)
-            advance(result.op, result.status == "fail")
+    def take(result: Result) -> tuple[str, bool]:
+        results.append(result)
+        return result.op, result.status == "fail"
+
+    with connect(scheduler, send) as cluster:
+        plan = Plan(Request(*selection, seed, timeout, known, tolerances), cluster)
+        plan.require_work()
+        lost = follow(plan.run(jobs), plan.size, take)
     summary = Summary(plan, results, time.monotonic() - started)
     with contextlib.suppress(KeyboardInterrupt):
-        add_replays(summary, 0 if summary.not_run else shrink)
+        add_replays(summary, 0 if summary.not_run or cluster else shrink)  # shrinking runs the kernel here
 
     try:
         if json:
@@ -86,6 +87,4 @@ def run(
             write_atomically(write_expected, render_expected(summary.results, kept))
     finally:
         terminal.show(summary)
-    if summary.exit_status == 2:
-        raise SetupError("nothing ran: every case was skipped")
-    raise typer.Exit(summary.exit_status)
+    leave(summary.exit_status, lost)

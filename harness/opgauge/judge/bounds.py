@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from opgauge.dtypes import Array, DType, float_format, is_float, round_to, ulp, working_format
+from opgauge.dtypes import FLOAT32, Array, DType, float_format, is_float, round_to, ulp, working_format
 from opgauge.judge.reference import Reference
 from opgauge.spec.model import Tolerance
 
@@ -62,6 +62,8 @@ class Bound:
         shares[error == 0] = 0
         flushed = 0
         if not shares.max(initial=0) <= 1:
+            # These would pass below too, but a sweep has billions of them.
+            shares[~np.isfinite(got) & _same(got, self.rounded)] = 0
             doubtful = np.flatnonzero(~(shares <= 1))
             value, centre = got[doubtful].astype(np.float64), self.centre[doubtful]
             fine = _same(value, centre)
@@ -72,7 +74,7 @@ class Bound:
                 farthest = centre + np.sign(value) * np.nan_to_num(self.unrounded[doubtful])
                 fine |= np.isinf(value) & (round_to(farthest, self.dtype) == value)
             if is_float(self.dtype) and self.dtype != np.float64:
-                is_flushed = ~fine & (value == 0) & (np.abs(centre) < float_format(np.dtype("f4")).smallest_normal)
+                is_flushed = ~fine & (value == 0) & (np.abs(centre) < float_format(FLOAT32).smallest_normal)
                 flushed = int(np.count_nonzero(is_flushed))
                 fine |= is_flushed
             shares[doubtful] = np.where(fine, 0, np.where(np.isnan(shares[doubtful]), np.inf, shares[doubtful]))

@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 from opgauge.dtypes import Array, is_float
-from opgauge.judge.error_sample import EXACT_LIMIT, ErrorSample
+from opgauge.judge.error_sample import COARSE_BITS, EXACT_LIMIT, ErrorSample
 from opgauge.judge.moments import Moments
 from opgauge.judge.summation import CascadedSum
 
@@ -69,6 +69,15 @@ class DistortionStats:
     @property
     def weighted_average_l1(self) -> float:
         return self._errors.weighted_average(self.l1.max)
+
+    @property
+    def median_accuracy(self) -> float:
+        """How far, as a share of itself, each error behind `weighted_average_l1` may have moved."""
+        return 0.0 if self._errors.is_exact else 2.0**-COARSE_BITS
+
+    def compact(self) -> None:
+        """Give up the exact median now, for a smaller object."""
+        self._errors.compact()
 
     def summary(self) -> dict[str, Any]:
         """Every statistic by name."""

@@ -11,7 +11,8 @@ from opgauge.judge.moments import dot
 EXACT_LIMIT = 1 << 24
 COARSE_BITS = 14  # significant bits that an error keeps past the limit
 _BLOCK = 1 << 15
-_BATCH = 1 << 22
+_BATCH = 1 << 20
+_DROPPED = 53 - COARSE_BITS
 
 
 class ErrorSample:
@@ -24,8 +25,13 @@ class ErrorSample:
         self.count = 0
         self._store: Array = np.empty(0, np.float32)
         self._held = 0
-        self._bins: Array = np.empty(0)
-        self._counts: Array = np.empty(0)
+        # A bin is the top bits of a float64. The counts run from the first bin in use to the last.
+        self._first = 0
+        self._counts: Array = np.empty(0, np.int64)
+
+    @property
+    def is_exact(self) -> bool:
+        return self.count <= EXACT_LIMIT and not self._counts.size
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_store": self._store[: self._held]}  # without the room that was never written
@@ -43,14 +49,14 @@ class ErrorSample:
         self._store[self._held : self._held + errors.size] = errors
         self._held += errors.size
         self.count += errors.size
-        if self.count > EXACT_LIMIT and self._held >= _BATCH:
-            self._coarsen()
+        if not self.is_exact and self._held >= _BATCH:
+            self.compact()
 
     def merge(self, other: "ErrorSample") -> None:
-        held, bins, counts = other._store[: other._held], other._bins, other._counts
-        if bins.size:
-            self.count += int(counts.sum())
-            self._add_bins(bins, counts)
+        held = other._store[: other._held]
+        if other._counts.size:
+            self.count += other.count - held.size
+            self._add_counts(other._first, other._counts)
         self.add(held)
 
     def weighted_average(self, largest: float) -> float:
@@ -58,9 +64,10 @@ class ErrorSample:
         if not self.count:
             return 0.0
         counts = None
-        if self.count > EXACT_LIMIT:
-            self._coarsen()
-            errors, counts = self._bins, self._counts
+        if not self.is_exact:
+            self.compact()
+            used = np.flatnonzero(self._counts)
+            errors, counts = ((used + self._first) << _DROPPED).view(np.float64), self._counts[used]
             median = errors[np.searchsorted(np.cumsum(counts), self.count // 2, side="right")]
             smallest, largest = errors[0], errors[-1]
         else:
@@ -84,15 +91,21 @@ class ErrorSample:
             total += float(weights.sum())
         return float(median) + float(reach) * (weighted / total)
 
-    def _coarsen(self) -> None:
+    def compact(self) -> None:
+        """Move the errors that are held into the histogram."""
         errors, self._held = self._store[: self._held], 0
         for start in range(0, errors.size, _BATCH):
-            batch = errors[start : start + _BATCH].astype(np.float64)
-            bits, dropped = batch.view(np.int64), 53 - COARSE_BITS
-            bits += 1 << (dropped - 1)
-            bits &= -1 << dropped
-            self._add_bins(*np.unique(batch, return_counts=True))
+            bins = errors[start : start + _BATCH].astype(np.float64).view(np.int64)
+            bins += 1 << (_DROPPED - 1)
+            bins >>= _DROPPED
+            first = int(bins.min())
+            bins -= first
+            self._add_counts(first, np.bincount(bins))
 
-    def _add_bins(self, bins: Array, counts: Array) -> None:
-        self._bins, position = np.unique(np.concatenate([self._bins, bins]), return_inverse=True)
-        self._counts = np.bincount(position, np.concatenate([self._counts, counts]))
+    def _add_counts(self, first: int, counts: Array) -> None:
+        if not self._counts.size:
+            self._first = first
+        before, after = max(self._first - first, 0), max(first + counts.size - self._first - self._counts.size, 0)
+        if before or after:
+            self._first, self._counts = self._first - before, np.pad(self._counts, (before, after))
+        self._counts[first - self._first :][: counts.size] += counts

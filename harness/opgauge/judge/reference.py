@@ -47,8 +47,13 @@ def evaluate_in_float32(op: Operation, inputs: Inputs, attributes: Attributes) -
     return call([a.astype(np.float32) if a is not None and is_float(a.dtype) and a.itemsize < 8 else a for a in inputs])
 
 
-def evaluate_with_slack(op: Operation, inputs: Inputs, attributes: Attributes) -> list[Reference]:
-    """The same, with a measured slack wherever the tolerance needs one that the reference didn't give."""
+def evaluate_with_slack(
+    op: Operation, inputs: Inputs, attributes: Attributes, elementwise: bool = False
+) -> list[Reference]:
+    """The same, with a measured slack wherever the tolerance needs one that the reference didn't give.
+
+    That takes far fewer evaluations for an operation that is known to be `elementwise`.
+    """
     call = _Call(op, inputs, attributes)
     references = call(call.inputs)
     lacking = [
@@ -57,7 +62,7 @@ def evaluate_with_slack(op: Operation, inputs: Inputs, attributes: Attributes) -
     ]
     if not any(lacking):
         return references
-    slacks = _measure_slack(call, [reference.value for reference in references])
+    slacks = _measure_slack(call, [reference.value for reference in references], elementwise)
     return [replace(r, slack=s) if lacks else r for r, s, lacks in zip(references, slacks, lacking, strict=True)]
 
 
@@ -102,7 +107,7 @@ class _Call:
         return as_references(self.op.reference, result, self.op, self.layouts)
 
 
-def _measure_slack(call: _Call, values: Sequence[Array]) -> list[Array]:
+def _measure_slack(call: _Call, values: Sequence[Array], elementwise: bool) -> list[Array]:
     """(fan-in + 8)·(|value| + sensitivity): a default for an operation with no derived bound.
 
     A backward-stable kernel gives the exact result for inputs that are each off by at most one rounding for
@@ -122,11 +127,16 @@ def _measure_slack(call: _Call, values: Sequence[Array]) -> list[Array]:
     sensitivities, fan_ins = [np.zeros(value.shape) for value in values], [1.0] * len(values)
     arrays: dict[int, Array] = {i: np.asarray(call.inputs[i]) for i in floats}
     with np.errstate(all="ignore"):
-        patterns = [{i: a * (1 + step * rng.choice([-1.0, 1.0], a.shape)) for i, a in arrays.items()} for _ in range(6)]
+        if elementwise:  # each element meets only two changes: towards 0, and away
+            patterns = [{i: a - step * np.abs(a)} for i, a in arrays.items()]
+        else:
+            patterns = [
+                {i: a * (1 + step * rng.choice([-1.0, 1.0], a.shape)) for i, a in arrays.items()} for _ in range(6)
+            ]
         patterns += [{i: a + step * np.abs(a)} for i, a in arrays.items()]  # Σ|x| for a sum
         for pattern in patterns:
             sensitivities = [np.maximum(s, gap / step) for s, gap in zip(sensitivities, changes(pattern), strict=True)]
-        for i, array in arrays.items():
+        for i, array in () if elementwise else arrays.items():
             # One element reaches some outputs; counted the other way round, that is each output's fan-in.
             nudged = array.copy()
             nudged.flat[np.argmax(np.where(np.isfinite(array), array, -np.inf))] *= 1 + 2.0**-8

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opgauge.dtypes import Array, float_format, is_float, name_of
+from opgauge.dtypes import Array, DType, is_float, is_subnormal, name_of, show
 from opgauge.errors import Mismatch
 from opgauge.judge import evidence
 from opgauge.judge.bounds import Bound
@@ -68,7 +68,7 @@ class Expectation:
     def judge(self, outputs: Sequence[Array]) -> Verdict:
         with np.errstate(all="ignore"):
             verdict = self._judge(outputs)
-            if verdict.fault and (flushed := _flush_subnormals(self.inputs)):
+            if verdict.fault and (flushed := flush_subnormals(self.inputs)):
                 other = Expectation(self.op, flushed, self.attributes, self.gates)._judge(outputs)
                 if not other.fault:
                     return replace(other, note="reads subnormal inputs as zero")
@@ -76,7 +76,7 @@ class Expectation:
 
     def _judge(self, outputs: Sequence[Array]) -> Verdict:
         try:
-            bounds = self._bounds_for(outputs)
+            bounds = self.bounds(outputs)
         except Mismatch as mismatch:
             return Verdict(Fault("wrong", str(mismatch)))
         scores, faults = {}, []
@@ -86,7 +86,7 @@ class Expectation:
         note = "flushes subnormal results to zero" if any(score.flushed for score in scores.values()) else ""
         return Verdict(min(faults, key=lambda fault: fault.kind != "wrong", default=None), scores, note)
 
-    def _bounds_for(self, outputs: Sequence[Array]) -> list[Bound]:
+    def bounds(self, outputs: Sequence[Array]) -> list[Bound]:
         if self._bounds and not self._checks:
             return self._bounds
         references = list(self.references)
@@ -130,16 +130,14 @@ class Expectation:
         index = ", ".join(map(str, np.unravel_index(worst, bound.shape)))
         element = f"{output.name}[{index}]" if bound.shape else output.name
         expected = (bound.value if is_float(bound.dtype) else bound.rounded)[worst]
-        reason = f"{element} is {_show(got[worst], got)}, expected {_show(expected, got)}"
+        reason = f"{element} is {show(got[worst])}, expected {show(expected, got.dtype)}"
         if np.isfinite(errors[worst]) and not bound.exact:
             reason += f": error {abs(errors[worst]):.2g}, allowed {bound.allowed(errors)[worst]:.2g}"
         reason += f"; {len(wrong)} of {got.size} out of bounds"
-        # Inexact is the right formula with too few bits: every error is small beside the values.
         finite = np.abs(bound.value[np.isfinite(bound.value)])
         scale = np.maximum(np.abs(bound.value[wrong]), np.median(finite) if finite.size else 0)
-        slight = (sizes <= (scale / 64 if is_float(bound.dtype) else 1)).all() and np.isfinite(sizes).all()
         traits = evidence.traits(output.name, _axis_names(output), bound, got, wrong)
-        return Fault("inexact" if slight else "wrong", reason, traits, len(wrong))
+        return Fault("inexact" if is_slight(sizes, scale, bound.dtype) else "wrong", reason, traits, len(wrong))
 
 
 def _axis_names(output: Output) -> tuple[str, str]:
@@ -148,19 +146,17 @@ def _axis_names(output: Output) -> tuple[str, str]:
     return names[0] if len(names) == 2 and names[0] else "rows", names[-1] if names and names[-1] else "width"
 
 
-def _show(value: Any, like: Array) -> str:
-    if is_float(like.dtype):
-        digits = {8: 17, 4: 9}.get(like.itemsize, 6)
-        return f"{float(value):.{digits}g}"
-    return f"{int(value):#010x}" if name_of(like.dtype) == "uint32" else str(value)
+def is_slight(errors: Array, scales: Array, dtype: DType) -> bool:
+    """Inexact is the right formula with too few bits: every error is small beside the values."""
+    return bool((errors <= (scales / 64 if is_float(dtype) else 1)).all() and np.isfinite(errors).all())
 
 
-def _flush_subnormals(inputs: Inputs) -> Inputs | None:
+def flush_subnormals(inputs: Inputs) -> Inputs | None:
     """The inputs as a kernel sees them if it flushes float32 subnormals; None if that changes nothing."""
-    smallest = float_format(np.dtype(np.float32)).smallest_normal
     flushed, changed = list(inputs), False
     for i, array in enumerate(inputs):
-        if array is not None and name_of(array.dtype) in ("float32", "bfloat16"):
-            small = (np.abs(array) < smallest) & (array != 0)
-            flushed[i], changed = np.where(small, np.zeros_like(array), array), changed or bool(small.any())
+        if array is None or name_of(array.dtype) not in ("float32", "bfloat16"):
+            continue
+        if (small := is_subnormal(array)).any():
+            flushed[i], changed = np.where(small, array * np.zeros_like(array), array), True  # with their signs
     return flushed if changed else None

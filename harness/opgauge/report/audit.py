@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from opgauge.audit.auditor import Subject
+from opgauge.machine import describe_machine
 from opgauge.report.json_file import render_document
-from opgauge.report.summary import describe_machine
 from opgauge.report.terminal import Cell, say, table
 
 Waived = Mapping[str, Mapping[str, str]]

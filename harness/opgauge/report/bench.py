@@ -6,7 +6,6 @@ from dataclasses import asdict
 from opgauge.bench.contest import Timing, geometric_means
 from opgauge.machine import cpu_count, cpu_name
 from opgauge.report.json_file import render_document
-from opgauge.report.summary import describe_machine
 from opgauge.report.terminal import Cell, say, table
 from opgauge.run.plan import Plan
 
@@ -60,10 +59,6 @@ def show_timings(plan: Plan, timings: Sequence[Timing]) -> None:
 
 
 def render_timings_json(plan: Plan, timings: Sequence[Timing]) -> str:
-    environment = describe_machine() | {
-        "threads": cpu_count(),
-        "seed": plan.request.seed,
-        "backends": {backend.label: found.device for backend, found in plan.backends.items() if not found.unavailable},
-    }
+    environment = plan.environment() | {"threads": cpu_count()}
     rows = [asdict(timing) | {"median": timing.median, "spread": timing.spread} for timing in timings]
     return render_document(environment=environment, notices=plan.notices([]), timings=rows)

@@ -48,4 +48,4 @@ def _result(result: Result) -> dict[str, Any]:
         for name, score in result.outputs.items()
     }
     names = ("backend", "op", "case", "status", "reason", "kind", "expected", "printed", "seconds")
-    return {name: getattr(result, name) for name in names} | {"outputs": outputs}
+    return {name: getattr(result, name) for name in names} | {"machine": result.machine or None, "outputs": outputs}

@@ -42,6 +42,8 @@ def render_junit(summary: Summary) -> str:
                 name=pair_id(result.case, result.backend),
                 time=f"{result.seconds:.4f}",
             )
+            if result.machine:
+                add(add(case, "properties"), "property", name="machine", value=result.machine)
             if result.status == "fail":
                 finding = findings[result.kind or ""]
                 details = "\n".join(filter(None, [result.reason, finding.pattern, finding.replay]))

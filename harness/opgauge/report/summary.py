@@ -1,18 +1,14 @@
 """What every report shows, worked out once."""
 
 import collections
-import datetime
-import importlib.metadata
 import math
-import platform
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from opgauge.cases.case import Case
 from opgauge.judge.verdict import Score
-from opgauge.machine import cpu_count, cpu_name
 from opgauge.report import diagnosis
 from opgauge.run.plan import Plan
 from opgauge.run.results import Result
@@ -69,7 +65,7 @@ class Summary:
         order = {id: position for position, id in enumerate(self.cases)}
         labels = [backend.label for backend in plan.backends]
         self.results = sorted(results, key=lambda result: (order[result.case], labels.index(result.backend)))
-        self.counts = _count(results)
+        self.counts = count_statuses(results)
         self.not_run = plan.size - len(results)
         self.notices = plan.notices(self.results)
         if self.not_run:
@@ -78,7 +74,7 @@ class Summary:
         for result in self.results:
             grouped[result.op, result.backend].append(result)
         self.sections = [self._section(*key, members) for key, members in grouped.items()]
-        self.devices = {b.label: found.device for b, found in plan.backends.items() if not found.unavailable}
+        self.devices = plan.devices
 
     @property
     def exit_status(self) -> int:
@@ -86,18 +82,10 @@ class Summary:
 
     @property
     def totals(self) -> str:
-        words = {"pass": "passed", "fail": "failed", "xfail": "failed as expected", "skip": "skipped"}
-        shown = [status for status in STATUSES if self.counts[status] or status in ("pass", "fail")]
-        return ", ".join(f"{self.counts[status]} {words[status]}" for status in shown)
+        return totals_text(self.counts)
 
     def environment(self) -> dict[str, Any]:
-        return describe_machine() | {
-            "seed": self.plan.request.seed,
-            "suite": self.plan.request.suite,
-            "backends": self.devices,
-            "tolerance_overrides": [asdict(override) for override in self.plan.overrides],
-            "interrupted": bool(self.not_run),
-        }
+        return self.plan.environment() | {"interrupted": bool(self.not_run)}
 
     def _section(self, op: str, backend: str, results: list[Result]) -> Section:
         scored = [result for result in results if result.outputs and result.status != "xfail"]
@@ -113,7 +101,7 @@ class Summary:
             op,
             backend,
             results,
-            _count(results),
+            count_statuses(results),
             max(map(worst_share, scored), default=None),
             min((score.stats["snr_bits"] for score in typical), default=None),
             max((score.stats["weighted_average_l1"] for score in typical), default=None),
@@ -148,6 +136,11 @@ class Summary:
         )
 
 
+def totals_text(counts: Mapping[str, int]) -> str:
+    words = {"pass": "passed", "fail": "failed", "xfail": "failed as expected", "skip": "skipped"}
+    return ", ".join(f"{counts[s]} {words[s]}" for s in STATUSES if counts[s] or s in ("pass", "fail"))
+
+
 def exit_status(counts: Mapping[str, int], interrupted: bool) -> int:
     if interrupted:
         return 130
@@ -163,18 +156,6 @@ def _finite_share(result: Result) -> float:
     return share if (share := worst_share(result)) < math.inf else 0.0
 
 
-def describe_machine() -> dict[str, Any]:
-    return {
-        "opgauge": importlib.metadata.version("opgauge"),
-        "numpy": importlib.metadata.version("numpy"),
-        "python": platform.python_version(),
-        "platform": platform.platform(),
-        "cpu": cpu_name(),
-        "cpus": cpu_count(),
-        "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-    }
-
-
 def figure(value: float | None, format: str = ".3g", infinite: str = "inf") -> str:
     return "-" if value is None else infinite if value == math.inf else f"{value:{format}}"
 
@@ -183,7 +164,7 @@ def share_text(share: float | None) -> str:
     return figure(share, ".3f" if (share or 0) < 10 else ".3g")
 
 
-def _count(results: Sequence[Result]) -> dict[str, int]:
+def count_statuses(results: Sequence[Result]) -> dict[str, int]:
     return dict.fromkeys(STATUSES, 0) | collections.Counter(result.status for result in results)
 
 

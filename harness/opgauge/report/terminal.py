@@ -1,16 +1,18 @@
 """The report on a terminal. Nothing that a user wrote is ever read as markup."""
 
+import collections
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from opgauge.report.summary import STATUSES, Finding, Section, Summary, figure, printable, share_text
+from opgauge.report.summary import STATUSES, Finding, Section, Summary, figure, printable, share_text, totals_text
+from opgauge.run.plan import Plan
 from opgauge.run.results import Result
 
-_STYLES = {"pass": "green", "fail": "bold red", "xfail": "yellow", "skip": "yellow"}
+STYLES = {"pass": "green", "fail": "bold red", "xfail": "yellow", "skip": "yellow"}
 _PRINTED_LINES = 3
 
 Cell = str | tuple[str, str]  # with a style
@@ -68,7 +70,7 @@ def show(summary: Summary) -> None:
         [
             section.op,
             section.backend,
-            *((str(section.counts[s]), _STYLES[s] if section.counts[s] else "dim") for s in used),
+            *((str(section.counts[s]), STYLES[s] if section.counts[s] else "dim") for s in used),
             share_text(section.share),
             figure(section.snr_bits, ".1f", "exact"),
             figure(section.weighted_l1, ".2g"),
@@ -83,18 +85,24 @@ def show(summary: Summary) -> None:
     for section in summary.sections:
         for note, count in section.notes.items():
             say(f"{section.op}  {section.backend}  {count} × {note}")
-    for backend, device in summary.devices.items():
+    for machine, count in sorted(collections.Counter(r.machine for r in summary.results if r.machine).items()):
+        say((f"{count} ran on {machine}", "dim"))
+    show_ending(summary.plan, summary.notices, summary.counts, summary.exit_status, summary.seconds)
+
+
+def show_ending(plan: Plan, notices: Sequence[str], counts: Mapping[str, int], status: int, seconds: float) -> None:
+    for backend, device in plan.devices.items():
         if device != "host":
             say((f"{backend}: {device}", "dim"))
-    for notice in summary.notices:
+    for notice in notices:
         say((notice, "yellow"))
-    say((summary.totals, _STYLES["fail" if summary.exit_status else "pass"]), f" in {summary.seconds:.1f} s")
+    say((totals_text(counts), STYLES["fail" if status else "pass"]), f" in {seconds:.1f} s")
 
 
 def _show_failures(section: Section) -> None:
     judged = len(section.results) - section.counts["skip"]
     title = f"\n{section.op}  {section.backend}  "
-    say((title, "bold"), ("FAIL", _STYLES["fail"]), f"  {section.counts['pass']} of {judged} passed")
+    say((title, "bold"), ("FAIL", STYLES["fail"]), f"  {section.counts['pass']} of {judged} passed")
     for finding in section.findings:
         first, *rest = _lines(finding)
         say((f"  {finding.kind:<8}", "red"), f"{len(finding.failures):>4}  {first}")
@@ -105,6 +113,8 @@ def _show_failures(section: Section) -> None:
 def _lines(finding: Finding) -> list[str]:
     worst = finding.worst
     lines = [finding.pattern, f"worst: {worst.case}", f"  {worst.reason}", *printed_lines(worst)]
+    machines = sorted({result.machine for result in finding.failures} - {""})
+    lines += [f"on: {'; '.join(machines)}"] * bool(machines)
     lines += [f"these fail most: {finding.hint}"] * bool(finding.hint)
     lines += [f"smallest: {finding.shrunk}"] * bool(finding.shrunk)
     return [line for line in (*lines, finding.replay) if line]

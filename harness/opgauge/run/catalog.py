@@ -1,7 +1,7 @@
 """What is installed: operations and backends, found without loading any of their code here."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint
@@ -16,6 +16,8 @@ from opgauge.run.sandbox import LOAD_SECONDS, Sandbox
 from opgauge.run.worker import Worker, WorkerLost
 from opgauge.spec.model import Operation
 from opgauge.spec.reader import load_specs
+
+Survey = Callable[[Sequence[Source], Sequence[Operation]], dict[Source, Description]]
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,17 @@ class Catalog:
         shipped = _installed()[1]
         return [name for name, op in self.operations.items() if op is not shipped.get(name)]
 
+    @property
+    def replaced(self) -> list[str]:
+        return [name for name in self.own if name in _installed()[1]]
+
     def backends(
-        self, names: Sequence[str], ops: Sequence[Operation], required: bool = True, timed: bool = False
+        self,
+        names: Sequence[str],
+        ops: Sequence[Operation],
+        required: bool = True,
+        timed: bool = False,
+        survey: Survey | None = None,
     ) -> dict[Source, Description]:
         """The named backends, or the default ones. Only those asked for by name must be available."""
         sources: dict[Source, bool] = {}
@@ -48,16 +59,18 @@ class Catalog:
                 sources = {plugins.find_backend(n, self.plugins): False for n in offered} | sources
             else:
                 sources[plugins.find_backend(name, self.plugins)] = required
-        found = describe(sources, ops)
+        found = describe(sources, ops, survey)
         return {source: d for source, d in found.items() if sources[source] or d.worth_timing or not timed}
 
 
-def describe(sources: dict[Source, bool], ops: Sequence[Operation]) -> dict[Source, Description]:
-    """Ask each backend about itself. `sources` says for each whether it is required."""
+def describe(
+    sources: dict[Source, bool], ops: Sequence[Operation], survey: Survey | None = None
+) -> dict[Source, Description]:
+    """Ask each backend about itself, here or through a `survey`. `sources` says for each whether it is required."""
 
     def ask(source: Source) -> Description:
         try:
-            description = Sandbox(source, LOAD_SECONDS).describe(ops)
+            description = surveyed.get(source) or Sandbox(source, LOAD_SECONDS).describe(ops)
         except SetupError as error:
             if sources[source]:
                 raise
@@ -70,6 +83,7 @@ def describe(sources: dict[Source, bool], ops: Sequence[Operation]) -> dict[Sour
     for source in sources:
         if (other := labels.setdefault(source.label, source)) != source:
             raise SetupError(f"{other.argument} and {source.argument} would both be called {source.label}")
+    surveyed = survey([*sources], ops) if survey else {}
     with ThreadPoolExecutor(4) as pool:
         return dict(zip(sources, pool.map(ask, sources), strict=True))
 

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,8 +15,16 @@ from opgauge.errors import SetupError
 from opgauge.judge.guards import POISONS, Guarded, fenced
 from opgauge.judge.verdict import Fault
 from opgauge.plugins import Source
+from opgauge.spec.document import read_bytes
 from opgauge.spec.functions import describe_exception
 from opgauge.spec.model import Attributes, Inputs, Layout, Operation, layouts_of
+
+
+class KnownFailures(NamedTuple):
+    """A file of them. Its content comes along, since it may be on another machine."""
+
+    name: str
+    content: bytes
 
 
 @dataclass(frozen=True)
@@ -26,7 +34,7 @@ class Description:
     unavailable: str | None = None
     device: str = ""
     ops: tuple[str, ...] = ()
-    expected_failures: Path | None = None
+    expected_failures: KnownFailures | None = None
     variants: tuple[str, ...] = ()
     worth_timing: bool = True
 
@@ -64,7 +72,8 @@ class Executor:
                 return Description(str(reason))
             names = tuple(op.name for op in ops if self.backend.supports(op))
             backend = self.backend
-            known = Path(backend.expected_failures) if backend.expected_failures else None
+            path = backend.expected_failures
+            known = KnownFailures(str(path), read_bytes(Path(path))) if path else None
             return Description(None, str(backend.device()), names, known, backend.variants, backend.worth_timing)
         except SetupError as error:
             return Description(str(error))
@@ -112,6 +121,8 @@ class _Exercise:
     def run(self, fence: bool) -> list[list[Array]]:
         trial, outputs = self.trial, self._outputs(self.trial.attributes)
         kernel = self._prepare(trial.attributes)
+        if trial.once:
+            return [self._call(kernel, self._fill(trial.inputs, POISONS[0]), outputs, POISONS[0])]
         if (changed := trial.decoy_attributes) is not None:
             self._decoy(changed, None, self._outputs(changed))
         self._decoy(trial.attributes, kernel, outputs)

@@ -34,7 +34,11 @@ class ExpectedFailure:
 
 
 def load_expected(path: Path) -> list[ExpectedFailure]:
-    fields = parse(read_bytes(path), str(path)).versioned(FORMAT).fields(("format", "failures"))
+    return read_expected(str(path), read_bytes(path))
+
+
+def read_expected(name: str, content: bytes) -> list[ExpectedFailure]:
+    fields = parse(content, name).versioned(FORMAT).fields(("format", "failures"))
     entries = []
     for node in fields["failures"].items() if fields["failures"].value else ():
         entry = node.fields(("cases", "reason"), ("backend", "kinds", "sometimes"))
@@ -75,9 +79,11 @@ def now_passing(results: Sequence[Result], entries: Iterable[ExpectedFailure]) -
 
 
 def unmatched(entries: Iterable[ExpectedFailure], cases: Sequence[str], ops_left_out: Sequence[str]) -> Iterator[str]:
-    """Patterns that name none of `cases`, and can't be meant for an operation that the run left out."""
+    """Patterns that name none of `cases`, and can't be meant for a sweep or for an operation that is left out."""
     for entry in entries:
         for pattern in entry.patterns:
+            if "/sweep/" in pattern:
+                continue
             if not fnmatch.filter(ops_left_out, pattern.partition("/")[0]) and not fnmatch.filter(cases, pattern):
                 yield f"{entry.place}: the expected failure {pattern!r} matches no case"
 

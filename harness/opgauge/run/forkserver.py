@@ -27,6 +27,8 @@ def start() -> socket.socket:
             with theirs:
                 _process = subprocess.Popen(
                     [sys.executable, "-P", "-c", f"import {__name__} as s; s.serve({theirs.fileno()})"],
+                    # Dask sets this for its workers, and it makes every large temporary fault its pages in anew.
+                    env={key: value for key, value in os.environ.items() if key != "MALLOC_TRIM_THRESHOLD_"},
                     pass_fds=[theirs.fileno()],
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,

@@ -3,25 +3,31 @@
 import functools
 import itertools
 import math
-from collections.abc import Generator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from opgauge.cases.expand import benchmarks_of, cases_of
-from opgauge.cases.selection import choose_cases, choose_operations, keyword_filter, pair_id
+from opgauge.cases.selection import Cases, choose_cases, choose_operations, keyword_filter, pair_id
 from opgauge.errors import SetupError
-from opgauge.machine import cpu_count
+from opgauge.machine import cpu_count, describe_machine
 from opgauge.plugins import Source
 from opgauge.run import DEFAULT_TIMEOUT, expected
 from opgauge.run.catalog import Catalog
 from opgauge.run.executor import Description
 from opgauge.run.results import Result
-from opgauge.run.scheduler import Unit, execute
+from opgauge.run.scheduler import execute
+from opgauge.run.session import Unit
 from opgauge.spec.document import Node, parse
 from opgauge.spec.model import Operation
 from opgauge.spec.overrides import Override, load_overrides
 
+if TYPE_CHECKING:
+    from opgauge.cluster.client import Cluster
+
 _CASES_WORTH_A_CORE = 50
+_CASES_WORTH_A_TASK = 32
 
 
 @dataclass(frozen=True)
@@ -40,10 +46,11 @@ class Request:
 
 
 class Plan:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, cluster: "Cluster | None" = None, cases: Cases | None = None) -> None:
+        """`cases` gives an operation's, if they are not those of its spec."""
         if not request.timeout > 0:
             raise SetupError(f"the timeout must be above 0 seconds, not {request.timeout}")
-        self.request, matches = request, keyword_filter(request.keyword)
+        self.request, self.cluster, matches = request, cluster, keyword_filter(request.keyword)
         self.catalog = Catalog.load(request.specs)
         operations: Mapping[str, Operation] = self.catalog.operations
         overrides: list[Override] = []
@@ -54,21 +61,22 @@ class Plan:
             if len(chosen) != 1:
                 raise SetupError("--workload needs exactly one --op")
             chosen = [_with_workloads(chosen[0], request.workloads)]
+        survey = functools.partial(cluster.survey, seed=request.seed, timeout=request.timeout) if cluster else None
         self.backends: dict[Source, Description] = self.catalog.backends(
-            request.backends, chosen, timed=request.suite == "benchmark"
+            request.backends, chosen, timed=request.suite == "benchmark" or cases is not None, survey=survey
         )
         self.ops = [op for op in chosen if any(op.name in found.ops for found in self.backends.values())]
         self.overrides = [override for override in overrides if any(op.name == override.op for op in self.ops)]
 
-        load = functools.cache(expected.load_expected)
-        given = [entry for path in request.expected for entry in load(path)]
+        read = functools.cache(expected.read_expected)
+        given = [entry for path in request.expected for entry in expected.load_expected(path)]
         self.expected = {
-            backend.label: given + (load(found.expected_failures) if found.expected_failures else [])
+            backend.label: given + (read(*found.expected_failures) if found.expected_failures else [])
             for backend, found in self.backends.items()
         }
         pairs = [
             (case, backend)
-            for case in choose_cases(self.ops, request.suite, request.dtypes)
+            for case in choose_cases(self.ops, request.suite, request.dtypes, cases)
             for backend, found in self.backends.items()
             if case.op in found.ops and matches(pair_id(case.id, backend.label))
         ]
@@ -81,22 +89,48 @@ class Plan:
     def size(self) -> int:
         return sum(len(unit.backends) for unit in self.units)
 
-    def require_work(self) -> None:
+    @property
+    def devices(self) -> dict[str, str]:
+        return {backend.label: found.device for backend, found in self.backends.items() if not found.unavailable}
+
+    def environment(self) -> dict[str, Any]:
+        machines = {
+            name: {**survey.facts, "backends": {k: d.device for k, d in survey.backends.items() if not d.unavailable}}
+            for name, survey in (self.cluster.machines if self.cluster else {}).items()
+        }
+        return describe_machine() | {
+            "seed": self.request.seed,
+            "suite": self.request.suite,
+            "backends": self.devices,
+            "machines": machines,
+            "tolerance_overrides": [asdict(override) for override in self.overrides],
+        }
+
+    def require_kernels(self) -> None:
         if not self.ops:
             names = ", ".join(backend.label for backend in self.backends) or "no backend"
             wanted = ", ".join(self.request.ops or self.catalog.operations)
             raise SetupError(f"nothing to run: {names} has no kernel for any of: {wanted}")
+
+    def require_work(self) -> None:
+        self.require_kernels()
         if not self.units:
             raise SetupError("nothing to run: no case matches the selection; `opgauge list cases` shows them")
 
     def settle(self, result: Result) -> Result:
         return expected.settle(result, self.expected[result.backend])
 
+    def execute(self, units: Iterable[Unit], jobs: int, batch: int) -> Generator[Any, None, None]:
+        """In `jobs` judges here, or on the cluster in batches."""
+        if self.cluster:
+            return self.cluster.execute(units, batch)
+        return execute(self.ops, units, self.request.seed, self.request.timeout, jobs)
+
     def run(self, jobs: int | None = None) -> Generator[Result, None, None]:
         """Results as they come. Closing the iterator stops the workers."""
         useful = math.ceil(len(self.units) / _CASES_WORTH_A_CORE)
         jobs = min(jobs, len(self.units)) if jobs else min(cpu_count(), max(useful, 2), len(self.units))
-        results = execute(self.ops, self.units, self.request.seed, self.request.timeout, jobs)
+        results = self.execute(self.units, jobs, _CASES_WORTH_A_TASK)
         try:
             yield from map(self.settle, results)
         finally:
@@ -107,12 +141,21 @@ class Plan:
         notices = [f"the plugin {p.entry.name} is broken: {p.error}" for p in self.catalog.plugins if p.error]
         notices += [f"{b.label} is unavailable: {d.unavailable}" for b, d in self.backends.items() if d.unavailable]
         notices += map(str, self.overrides)
+        notices += self.cluster.notices if self.cluster else []
+        notices += [
+            f"{op.name} is that of {op.document.place.file}, not the built-in one"
+            for op in self.ops
+            if op.name in self.catalog.replaced
+        ]
         if entries := list(dict.fromkeys(entry for listed in self.expected.values() for entry in listed)):
             notices += expected.now_passing(results, entries)
-            ids = [case.id for op in self.ops for case in (*cases_of(op), *benchmarks_of(op))]
-            left_out = [name for name in self.catalog.operations if all(op.name != name for op in self.ops)]
-            notices += expected.unmatched(entries, ids, left_out)
+            notices += self._unmatched(entries) if self.request.suite != "sweep" else []
         return notices
+
+    def _unmatched(self, entries: Sequence[expected.ExpectedFailure]) -> Iterable[str]:
+        ids = [case.id for op in self.ops for case in (*cases_of(op), *benchmarks_of(op))]
+        in_use = {op.name for op in self.ops} - {*self.catalog.replaced}
+        return expected.unmatched(entries, ids, [name for name in self.catalog.operations if name not in in_use])
 
 
 def _with_workloads(op: Operation, texts: Sequence[str]) -> Operation:

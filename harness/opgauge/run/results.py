@@ -23,3 +23,4 @@ class Result:
     printed: str = ""  # by the kernel, in a case that failed
     seconds: float = 0.0
     expected: str = ""  # the reason, if it is listed as a known failure
+    machine: str = ""  # the worker that ran it, on a cluster

@@ -43,7 +43,12 @@ class Sandbox:
         fault = observation.fault
         if fault and fault.kind == "memory" and used:  # earlier cases may have filled its caches
             return self._attempt(op, trial, fence=True)
-        if fault and fault.kind == "crash" and ("SIGSEGV" in fault.reason or "SIGBUS" in fault.reason):
+        if (
+            fault
+            and fault.kind == "crash"
+            and not trial.once
+            and ("SIGSEGV" in fault.reason or "SIGBUS" in fault.reason)
+        ):
             printed = self.printed
             if not self._attempt(op, trial, fence=False).fault:
                 reason = f"touches memory past the end of an input: {fault.reason} when a protected page follows it"

@@ -1,33 +1,27 @@
-"""Spreads cases over judge processes, one for each core."""
+"""Spreads units of work over judge processes, one for each core."""
 
 import functools
 import queue
 import threading
 from collections.abc import Generator, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any
 
-from opgauge.cases.case import Case
 from opgauge.errors import SetupError
-from opgauge.plugins import Source
-from opgauge.run.results import Result
-from opgauge.run.session import Session
+from opgauge.run.session import Session, Unit
 from opgauge.run.worker import Worker, WorkerLost
 from opgauge.spec.model import Operation
 
 
-class Unit(NamedTuple):
-    """One case with all its backends, so that they share its reference."""
-
-    case: Case
-    backends: Sequence[Source]
+def perform(session: Session, unit: Unit) -> list[Any]:
+    return unit.perform(session)
 
 
 def execute(
     ops: Sequence[Operation], units: Iterable[Unit], seed: int, timeout: float, jobs: int
-) -> Generator[Result, None, None]:
+) -> Generator[Any, None, None]:
     """Results as they come. `units` is read as judges become free; closing the iterator stops every worker."""
     pending, lock, stopped = iter(units), threading.Lock(), threading.Event()
-    finished: queue.SimpleQueue[list[Result] | BaseException | None] = queue.SimpleQueue()
+    finished: queue.SimpleQueue[list[Any] | BaseException | None] = queue.SimpleQueue()
     judges: list[Worker[Session]] = []
 
     def take() -> Unit | None:
@@ -39,7 +33,7 @@ def execute(
         try:
             judges.append(judge := Worker(functools.partial(Session, ops, seed, timeout)))
             while unit := take():
-                finished.put(judge.call(Session.run_all, *unit))
+                finished.put(judge.call(perform, unit))
         except WorkerLost as lost:
             where = f" in the case {unit.case.id}" if unit else ""
             finished.put(SetupError(f"the process that computes references was lost{where}: {lost}"))

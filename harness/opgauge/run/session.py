@@ -4,7 +4,7 @@ import contextlib
 import functools
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -121,17 +121,14 @@ class Session:
             self._current = case.id, Examiner(op, make_trial(op, case, self.seed))
         return self._current[1]
 
-    def run_all(self, case: Case, backends: Sequence[Source]) -> list[Result]:
-        return [self.run(case, backend) for backend in backends]
-
     def run(self, case: Case, backend: Source) -> Result:
         started = time.perf_counter()
         examiner, sandbox = self.examiner(case), self.sandbox(backend)
         seen = sandbox.exercise(examiner.op, examiner.trial)
         printed = sandbox.printed
         result = functools.partial(Result, backend.label, case.op, case.id)
-        if seen.refusal == "unsupported" and (what := self._unsupported(case, backend)):
-            return result("skip", f"{what} is not supported: {seen.message}")
+        if reason := self.skip_reason(case, backend, seen):
+            return result("skip", reason)
         try:
             verdict = examiner.verdict(seen)
         except SetupError as error:
@@ -140,6 +137,10 @@ class Session:
         if fault := verdict.fault:
             return result("fail", fault.reason, fault.kind, fault.traits, fault.wrong, verdict.scores, printed, seconds)
         return result("pass", verdict.note, outputs=verdict.scores, seconds=seconds)
+
+    def skip_reason(self, case: Case, backend: Source, seen: Observation) -> str | None:
+        what = seen.refusal == "unsupported" and self._unsupported(case, backend)
+        return f"{what} is not supported: {seen.message}" if what else None
 
     def _unsupported(self, case: Case, backend: Source) -> str | None:
         """The dtype or enumerated value of this case that the backend refuses in every case, if there is one.
@@ -161,6 +162,17 @@ class Session:
             if self._left_out[key]:
                 return str(value) if name == "dtype" else f"{name} = {value}"
         return None
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One case with all its backends, so that they share its reference."""
+
+    case: Case
+    backends: Sequence[Source]
+
+    def perform(self, session: Session) -> list[Any]:
+        return [session.run(self.case, backend) for backend in self.backends]
 
 
 def _enumerated(op: Operation, case: Case) -> Mapping[str, Any]:

@@ -55,7 +55,7 @@ def parameters_of(function: Callable[..., Any]) -> frozenset[str]:
 class Function:
     """`package.module:name`, or `file.py:name` beside the spec. Imported on first use."""
 
-    module: str
+    module: str | Path
     name: str
     place: Place
 
@@ -64,9 +64,7 @@ class Function:
         match = re.fullmatch(r"(.+?)\s*:\s*(\w+)", node.text("module:function or file.py:function"))
         if not match:
             raise node.expected("module:function or file.py:function")
-        module = match[1]
-        if module.endswith(".py"):
-            module = str((Path(node.place.file).parent / module).absolute())
+        module = (Path(node.place.file).parent / match[1]).absolute() if match[1].endswith(".py") else match[1]
         return cls(module, match[2], node.place)
 
     def __str__(self) -> str:
@@ -74,8 +72,8 @@ class Function:
 
     def load(self) -> Callable[..., Any]:
         try:
-            is_file = self.module.endswith(".py")
-            module = import_file(Path(self.module)) if is_file else importlib.import_module(self.module)
+            name = self.module
+            module = import_file(name) if isinstance(name, Path) else importlib.import_module(name)
             function: Callable[..., Any] = getattr(module, self.name)
         except (Exception, SystemExit) as error:
             raise self.place.error(f"can't load {self}: {describe_exception(error)}") from None

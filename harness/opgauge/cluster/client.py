@@ -1,0 +1,200 @@
+"""Sends units of work to the Dask workers that can do them, and takes each result exactly once."""
+
+import collections
+import concurrent.futures as futures
+import contextlib
+import itertools
+import logging
+import pickle
+import secrets
+import threading
+import time
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import distributed
+
+from opgauge.cluster import outpost, parcel
+from opgauge.cluster.outpost import Gone, Job, Survey
+from opgauge.errors import ClusterLost, SetupError
+from opgauge.plugins import Source
+from opgauge.run.executor import Description
+from opgauge.run.session import Unit
+from opgauge.spec.model import Operation
+
+PATIENCE = 15  # seconds to wait for a scheduler, or for a worker that can do the work
+_ATTEMPTS = 8  # of one batch, on workers that are lost while they have it
+_MOST_IN_FLIGHT = 256
+
+
+@dataclass(frozen=True)
+class _Call:
+    """Unpickling this makes the call. So Dask sees only `pickle.loads` and bytes: the scheduler needs no opgauge,
+    and a worker without it fails one task rather than its connection.
+    """
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return outpost.answer, (self.function, *self.arguments)
+
+
+class Cluster:
+    def __init__(self, address: str, send: Sequence[Path] = ()) -> None:
+        self.address, self.send, self.run = address, send, secrets.token_hex(8)
+        self.machines: dict[str, Survey] = {}  # by name: all that have taken part
+        self.notices: list[str] = []
+        self._members: dict[str, tuple[Survey | None, Any]] = {}  # by address, with the task that keeps its outpost
+        self._threads: dict[str, int] = {}
+        self._lock, self._refreshed, self._closed = threading.Lock(), 0.0, False
+        logging.getLogger("distributed").setLevel(logging.CRITICAL)  # we report what matters, once
+        if not address.strip():  # Dask would start a cluster of its own
+            raise SetupError("--scheduler needs an address, such as tls://host:8786")
+        try:
+            self._client = distributed.Client(address, timeout=PATIENCE // 3, set_as_default=False, name="opgauge")
+        except (OSError, ValueError, TypeError, RuntimeError) as error:
+            raise SetupError(f"can't reach a Dask scheduler at {address}: {error.__cause__ or error}") from None
+
+    def close(self) -> None:
+        self._closed = True
+        with contextlib.suppress(OSError):
+            self._client.close(timeout=2)
+
+    def survey(
+        self, sources: Sequence[Source], ops: Sequence[Operation], seed: int, timeout: float
+    ) -> dict[Source, Description]:
+        """Send the run to every worker. A backend is available if any of them has it."""
+        files = parcel.gather(sources, ops, self.send)
+        self._job = parcel.pack(Job(ops, [*map(parcel.portable, sources)], seed, timeout, Path.cwd(), files))
+        modules = [op.reference.module for op in ops if isinstance(op.reference.module, str)]
+        self._code = outpost.fingerprints({"opgauge", *(module.partition(".")[0] for module in modules)})
+        self._wait_for(lambda: self._members.keys(), "any worker")
+        if not self.machines:
+            raise SetupError("\n".join([f"no worker at {self.address} can take part", *self.notices]))
+        return {source: self._describe(source.label) for source in sources}
+
+    def execute(self, units: Iterable[Unit], batch: int) -> Generator[Any, None, None]:
+        """Results as they come. `units` is read as workers become free, `batch` for each of Dask's tasks."""
+        batches, running = self._batches(iter(units), batch), set[futures.Future[list[Any]]]()
+        pool = futures.ThreadPoolExecutor(_MOST_IN_FLIGHT)
+        try:
+            while True:
+                room = min(max(2 * sum(self._threads.values()), 1), _MOST_IN_FLIGHT) - len(running)
+                running |= {pool.submit(self._perform, each) for each in itertools.islice(batches, max(room, 0))}
+                if not running:
+                    return
+                done, running = futures.wait(running, return_when=futures.FIRST_COMPLETED)
+                for finished in sorted(done, key=lambda future: future.exception() is not None):
+                    yield from finished.result()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _describe(self, label: str) -> Description:
+        found = {name: survey.backends[label] for name, survey in self.machines.items()}
+        if not (able := [description for description in found.values() if not description.unavailable]):
+            reasons = {description.unavailable: name for name, description in found.items()}
+            return Description("no worker has it" + "".join(f"; {name}: {why}" for why, name in reasons.items()))
+        devices = "; ".join(dict.fromkeys(description.device for description in able))
+        return replace(able[0], device=devices, ops=tuple(dict.fromkeys(op for each in able for op in each.ops)))
+
+    def _able(self, needs: Collection[tuple[str, str]]) -> frozenset[str]:
+        """The workers that have each of these operations on its backend."""
+        return frozenset(
+            address
+            for address, (survey, _) in list(self._members.items())
+            if survey and all(op in survey.backends[label].ops for label, op in needs)
+        )
+
+    def _batches(self, units: Iterator[Unit], size: int) -> Iterator[list[Unit]]:
+        """A unit's backends stay together, and so share its reference, where the same workers have them."""
+        while some := list(itertools.islice(units, size)):
+            batches = collections.defaultdict(list)
+            for unit in some:
+                together = collections.defaultdict(list)
+                for backend in unit.backends:
+                    together[self._able([(backend.label, unit.case.op)])].append(parcel.portable(backend))
+                for workers, backends in together.items():
+                    batches[workers].append(replace(unit, backends=backends))
+            yield from batches.values()
+
+    def _perform(self, units: Sequence[Unit]) -> list[Any]:
+        """A batch's results count only when all are back, so a lost worker loses none and doubles none."""
+        needs = {(backend.label, unit.case.op) for unit in units for backend in unit.backends}
+        labels, packed = " and ".join(sorted({label for label, _ in needs})), parcel.pack(units)
+        for _ in range(_ATTEMPTS):
+            workers = self._wait_for(lambda: self._able(needs), f"a worker that has {labels}")
+            try:
+                results: list[Any] = self._answer(self._submit(workers, outpost.work, self.run, packed), workers)
+            except Gone:
+                time.sleep(1)  # until the scheduler knows too
+            else:
+                return results
+        raise ClusterLost(f"the cases from {units[0].case.id} on lost their worker {_ATTEMPTS} times")
+
+    def _wait_for(self, find: Callable[[], Collection[str]], what: str) -> Collection[str]:
+        deadline = time.monotonic() + PATIENCE
+        while True:
+            self._refresh()
+            if workers := find():
+                return workers
+            if time.monotonic() > deadline:
+                raise ClusterLost(f"the cluster at {self.address} has been without {what} for {PATIENCE} s")
+            time.sleep(0.1)
+
+    def _refresh(self) -> None:
+        """Forget the workers that have left, and send the run to those that have joined."""
+        with self._lock:
+            if time.monotonic() - self._refreshed < 0.5:
+                return
+            self._threads = present = self._present()
+            self._members = {address: member for address, member in self._members.items() if address in present}
+            joining = [address for address in present if address not in self._members]
+            tasks = [self._submit([address], outpost.settle, self.run, self._code, self._job) for address in joining]
+            for address, task in zip(joining, tasks, strict=True):
+                try:
+                    survey = self._answer(task, [address])
+                    self.machines[survey.name], self._members[address] = survey, (survey, task)
+                except Gone:
+                    continue
+                except ClusterLost:
+                    raise
+                except Exception as error:
+                    self.notices.append(f"the worker {address} is left out: {error}")
+                    self._members[address] = None, None
+            self._refreshed = time.monotonic()
+
+    def _present(self) -> dict[str, int]:
+        with self._connected():
+            return dict(self._client.nthreads())
+
+    def _submit(self, workers: Collection[str], function: Callable[..., Any], *arguments: Any) -> Any:
+        call = pickle.dumps(_Call(function, arguments), pickle.HIGHEST_PROTOCOL)
+        with self._connected():
+            return self._client.submit(pickle.loads, call, workers=[*workers], key=f"opgauge-{secrets.token_hex(8)}")
+
+    def _answer(self, task: Any, workers: Collection[str]) -> Any:
+        """Dask moves a task on when its worker dies, but would wait for ever once all that may take it have."""
+        try:
+            while not task.done():
+                with contextlib.suppress(TimeoutError):
+                    task.exception(timeout=1)
+                if not task.done() and not self._present().keys() & workers:
+                    raise Gone
+            answer = pickle.loads(task.result(timeout=4 * PATIENCE))
+        except (distributed.KilledWorker, futures.CancelledError, OSError):
+            raise Gone from None
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    @contextlib.contextmanager
+    def _connected(self) -> Iterator[None]:
+        try:
+            if self._closed or self._client.status != "running":
+                raise OSError("the connection has closed")
+            yield
+        except (OSError, RuntimeError, futures.CancelledError) as error:
+            raise ClusterLost(f"lost the scheduler at {self.address}: {error}") from None

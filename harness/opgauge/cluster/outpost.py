@@ -1,0 +1,170 @@
+"""A run's presence on one Dask worker: its files, and a judge for each busy thread."""
+
+import contextlib
+import functools
+import hashlib
+import importlib.util
+import os
+import pickle
+import socket
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from opgauge.cluster import parcel
+from opgauge.errors import SetupError
+from opgauge.machine import describe_machine
+from opgauge.plugins import Source
+from opgauge.run.catalog import describe
+from opgauge.run.executor import Description
+from opgauge.run.scheduler import perform
+from opgauge.run.session import Session
+from opgauge.run.worker import Worker, WorkerLost
+from opgauge.spec.model import Operation
+
+_outposts: dict[tuple[str, str], "_Outpost"] = {}  # by run and worker, since workers may share a process
+
+
+class Gone(Exception):
+    """The worker is leaving, has lost its judge, or no longer knows the run."""
+
+
+@dataclass(frozen=True)
+class Job:
+    ops: Sequence[Operation]
+    sources: Sequence[Source]
+    seed: int
+    timeout: float
+    folder: Path
+    files: Mapping[Path, bytes]
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a worker can do."""
+
+    name: str
+    facts: Mapping[str, Any]
+    backends: Mapping[str, Description]  # by label
+
+
+def fingerprints(packages: Iterable[str]) -> dict[str, str]:
+    """Of the code that makes inputs and verdicts, which must be the same everywhere."""
+
+    def digest(package: str) -> str:
+        spec = importlib.util.find_spec(package)
+        folders = map(Path, spec.submodule_search_locations or ()) if spec else ()
+        files = sorted(file for folder in folders for file in folder.rglob("*.py"))
+        if not files and spec and spec.has_location:
+            files = [Path(str(spec.origin))]
+        return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+    return {package: digest(package) for package in packages}
+
+
+def answer(function: Callable[..., Any], *arguments: Any) -> bytes:
+    """What a task gives Dask: a result, or an error that the client expects, as bytes."""
+    try:
+        return pickle.dumps(function(*arguments), pickle.HIGHEST_PROTOCOL)
+    except SetupError as error:
+        return pickle.dumps(error)
+    except (Gone, WorkerLost):
+        return pickle.dumps(Gone())
+
+
+def settle(run: str, wanted: Mapping[str, str], packed: bytes) -> Survey:
+    """The outpost lasts as long as Dask keeps this task's result, so it also ends when its client dies."""
+    from distributed import get_worker
+
+    for package, digest in fingerprints(wanted).items():
+        if digest != wanted[package]:
+            raise SetupError(f"its {package} is missing, or differs from this machine's")
+    worker = get_worker()
+    task, key = worker.get_current_task(), (run, worker.address)
+    outpost = _outposts[key] = _Outpost(packed, worker.local_directory, f"{worker.name} on {socket.gethostname()}")
+
+    def watch() -> None:
+        while task in worker.state.tasks and worker.status.name != "closed":
+            time.sleep(0.2)
+        outpost.close()
+        if _outposts.get(key) is outpost:
+            del _outposts[key]
+
+    threading.Thread(target=watch, daemon=True).start()
+    return outpost.survey()
+
+
+def work(run: str, packed: bytes) -> list[Any]:
+    from distributed import get_worker
+
+    if not (outpost := _outposts.get((run, get_worker().address))):
+        raise Gone
+    return outpost.work(packed)
+
+
+def _session(job: Job) -> Session:
+    os.chdir(job.folder)
+    return Session(job.ops, job.seed, job.timeout)
+
+
+def _describe(session: Session, sources: Sequence[Source]) -> list[Description]:
+    return list(describe(dict.fromkeys(sources, False), list(session.ops.values())).values())
+
+
+class _Outpost:
+    def __init__(self, packed: bytes, scratch: str, name: str) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="opgauge-", dir=scratch, ignore_cleanup_errors=True)
+        self.name, self.root, self.is_closed = name, Path(self._folder.name).absolute(), False
+        job: Job = parcel.unpack(packed, self.root)
+        parcel.write_out(job.files)
+        job.folder.mkdir(parents=True, exist_ok=True)
+        self.job = replace(job, files={})
+        self._idle: list[Worker[Session]] = []
+        self._busy: set[Worker[Session]] = set()
+        self._lock = threading.Lock()
+
+    def survey(self) -> Survey:
+        backends = {}
+        for source, found in zip(self.job.sources, self._call(_describe, self.job.sources), strict=True):
+            if known := found.expected_failures:
+                found = replace(found, expected_failures=known._replace(name=self._as_sent(known.name)))
+            backends[source.label] = replace(found, unavailable=found.unavailable and self._as_sent(found.unavailable))
+        return Survey(self.name, describe_machine(), backends)
+
+    def work(self, packed: bytes) -> list[Any]:
+        units = parcel.unpack(packed, self.root)
+        return [replace(result, machine=self.name) for unit in units for result in self._call(perform, unit)]
+
+    def close(self) -> None:
+        with self._lock:
+            self.is_closed = True
+            for judge in self._busy:
+                judge.kill()
+            while self._idle:
+                self._idle.pop().close()
+        self._folder.cleanup()
+
+    def _as_sent(self, text: str) -> str:
+        return text.replace(str(self.root), "")
+
+    def _call(self, function: Any, argument: Any) -> Any:
+        with self._lock:
+            if self.is_closed:
+                raise Gone
+            judge = self._idle.pop() if self._idle else Worker(functools.partial(_session, self.job))
+            self._busy.add(judge)
+        with contextlib.ExitStack() as failing:
+            failing.callback(judge.close)
+            failing.callback(self._busy.discard, judge)
+            result = judge.call(function, argument)
+            with self._lock:
+                if self.is_closed:  # its files may have gone from under the kernel
+                    raise Gone
+                self._busy.remove(judge)
+                self._idle.append(judge)
+            failing.pop_all()
+        return result

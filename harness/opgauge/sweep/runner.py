@@ -1,0 +1,94 @@
+"""Cuts sweeps into stretches, and puts their tallies together in order, whoever judged them."""
+
+import contextlib
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, field
+
+from opgauge.cases.case import Case
+from opgauge.dtypes import DTYPES, DType, show
+from opgauge.judge.error_sample import EXACT_LIMIT
+from opgauge.machine import cpu_count
+from opgauge.run.plan import Plan
+from opgauge.run.results import Result
+from opgauge.sweep.inputs import positions_between, value_at
+from opgauge.sweep.spans import Example, worst_of
+from opgauge.sweep.stretch import Part, Stretch
+from opgauge.sweep.tally import Tally
+
+STRETCH = 1 << 23  # inputs in a unit of work
+
+
+@dataclass
+class Sweep:
+    """One case on one backend."""
+
+    case: Case
+    backend: str
+    positions: range
+    output: DType
+    tally: Tally = field(default_factory=Tally)
+    printed: str = ""
+    machines: set[str] = field(default_factory=set)
+    _early: dict[int, Part] = field(default_factory=dict)
+
+    @property
+    def dtype(self) -> DType:
+        return DTYPES[self.case.dtype]
+
+    @property
+    def is_complete(self) -> bool:
+        return self.tally.has_ended or self.tally.judged == len(self.positions)
+
+    def add(self, part: Part) -> None:
+        """Parts merge in the order of their inputs, so that no figure depends on which came first."""
+        self._early[part.positions.start] = part
+        while not self.is_complete and (due := self._early.pop(self.positions[self.tally.judged], None)):
+            self.tally.merge(due.tally)
+            self.printed = due.printed
+            self.machines |= {due.machine} - {""}
+
+    def describe(self, example: Example) -> str:
+        got, expected = (show(value, self.output) for value in (example.got, example.expected))
+        return f"{self.case.op}({show(value_at(example.position, self.dtype))}) is {got}, expected {expected}"
+
+    def result(self) -> Result:
+        tally, names = self.tally, (self.backend, self.case.op, self.case.id)
+        if tally.fault:
+            return Result(*names, "fail", tally.fault.reason, tally.fault.kind, printed=self.printed)
+        if tally.spans:
+            reason = f"{self.describe(worst_of(tally.spans))}; {tally.failed:,} of {tally.judged:,} out of bounds"
+            return Result(*names, "fail", reason, "wrong" if tally.is_wrong else "inexact")
+        if tally.skip or not self.is_complete:
+            return Result(*names, "skip", tally.skip or "interrupted before any failure")
+        return Result(*names, "pass")
+
+
+class Sweeper:
+    def __init__(self, plan: Plan, between: tuple[float, float] | None = None) -> None:
+        self.plan, self.sweeps, ops = plan, dict[tuple[str, str], Sweep](), {op.name: op for op in plan.ops}
+        for case, backend in ((unit.case, backend) for unit in plan.units for backend in unit.backends):
+            if positions := positions_between(between, DTYPES[case.dtype]):
+                output = case.blank_arrays(ops[case.op])[1][0].dtype
+                self.sweeps[case.id, backend.label] = Sweep(case, backend.label, positions, output)
+
+    @property
+    def size(self) -> int:
+        """How many parts there will be, at most."""
+        return sum(-(-len(sweep.positions) // STRETCH) for sweep in self.sweeps.values())
+
+    def run(self, jobs: int | None = None) -> Generator[Sweep, None, None]:
+        """Gives a sweep each time that it has gained a part."""
+        parts = self.plan.execute(self._stretches(), min(jobs or cpu_count(), self.size), batch=1)
+        with contextlib.closing(parts):
+            for part in parts:
+                self.sweeps[part.case, part.backend].add(part)
+                yield self.sweeps[part.case, part.backend]
+
+    def _stretches(self) -> Iterator[Stretch]:
+        """The short sweeps come first. One that has ended gets no more."""
+        for unit in sorted(self.plan.units, key=lambda unit: DTYPES[unit.case.dtype].itemsize):
+            sweeps = {b: sweep for b in unit.backends if (sweep := self.sweeps.get((unit.case.id, b.label)))}
+            positions = next((sweep.positions for sweep in sweeps.values()), range(0))
+            for start in range(0, len(positions), STRETCH):
+                if going := [backend for backend, sweep in sweeps.items() if not sweep.tally.has_ended]:
+                    yield Stretch(unit.case, going, positions[start : start + STRETCH], len(positions) > EXACT_LIMIT)
