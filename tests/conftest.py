@@ -31,9 +31,12 @@ class Project:
         assert done.returncode == status, (done.stdout + done.stderr)[-6000:]
         return done.stdout + done.stderr
 
-    def run(self, *words, status=0, **options):
+    def sweep(self, *words, **options):
+        return self.run(*words, command="sweep", **options)
+
+    def run(self, *words, status=0, command="run", **options):
         """`opgauge run`. Gives its JSON, with what it printed under "text"."""
-        text = self.command("run", *words, "--json", "results.json", status=status, **options)
+        text = self.command(command, *words, "--json", "results.json", status=status, **options)
         return self.read_json("results.json") | {"text": text}
 
     def read_json(self, name):

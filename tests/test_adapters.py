@@ -172,3 +172,8 @@ def test_a_new_op_works_as_it_is(project):
     assert energy(np.full(4, 3, np.float32), gain=2) == 18
     assert "File exists" in project.command("new", "op", "energy", status=2)
     assert "can't be the name" in project.command("new", "op", "../up", status=2)
+
+
+def test_a_function_borrowed_from_a_library_is_no_kernel(project):
+    project.write("mine.py", "from math import exp\nfrom numpy import *\nimport numpy as np\ntanh = np.tanh")
+    assert "available  tanh; on host" in project.command("list", "backends", "-b", "mine.py")

@@ -53,6 +53,9 @@ def assert_conforms(backend, name, *inputs, **attributes):
         ("pairwise_distance", [X, X[0]], {"metric": "l1"}, "expected [n, d]"),
         ("pairwise_distance", [X, X], {"metric": "cosine"}, "unknown metric"),
         ("pairwise_distance", [X, X], {"metric": "lp", "p": 0}, "p must be positive"),
+        ("matmul", [X, X], {}, "b has k = 6, but k is 40"),
+        ("matmul", [X.reshape(2, 3, 40), X.reshape(3, 40, 2)], {}, "cannot be broadcast"),
+        ("softmax", [X], {"axis": -3}, "axis must be one of"),
         ("knn", [X, X], {"metric": "l1", "k": 0}, "k must be at least 1"),
         ("sigmoid_qu8", [CODES], SIGMOID | {"output_max": 256}, "lie in 0..255"),
         ("sigmoid_qu8", [np.broadcast_to(CODES[0], (3, 40))], SIGMOID, "40 wide but 0 apart"),
@@ -173,3 +176,14 @@ def test_the_cache_survives_races_damage_and_being_unwritable(tmp_path):
         run(1)
         assert len(module.read_bytes()) == len(whole)
     run(1, module / "not a folder")
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("rows", [1, 6, 50])
+def test_matmul_takes_a_transposed_b_and_gaps(threads, rows):
+    a, b = RNG.standard_normal((rows, 310), np.float32)[:, :301], RNG.standard_normal((301, 5000), np.float32)
+    for other in (b[:, :4500], np.asfortranarray(b)):
+        assert_conforms(f"iree-cpu:threads={threads}", "matmul", a, other)
+    assert_conforms(f"iree-cpu:threads={threads}", "matmul", np.stack([a, -a]), np.stack([b, b[::-1]]))
+    with pytest.raises(ValueError, match="b is not C-contiguous"):
+        opgauge.kernel("iree-cpu", "matmul")(np.ascontiguousarray(a), np.stack([b.T, b.T]).swapaxes(1, 2)[..., :9])

@@ -13,7 +13,7 @@ from support import operations, require, statuses
 LIBRARIES = {"torch": "torch", "faiss": "faiss", "jax": "jax", "xnnpack": "ai_edge_litert", "plain-numpy": "numpy"}
 # What the default suite must go on seeing.
 FAULTS = {
-    "torch": ["pairwise_distance/large/metric:l2/m:1030", "leaky_relu_qu8/halves/channels:15/"],
+    "torch": ["pairwise_distance/large/metric:l2/m:1030", "leaky_relu_qu8/halves/channels:15/", "gelu/whole_range/"],
     "faiss": ["pairwise_distance/hard_data/data:offset/metric:l2", "knn/large/metric:l2/m:1030/n:9/d:128/"],
     "jax": ["layer_norm/offset/n:256/x.mean:10000/float32"],
     "xnnpack": ["leaky_relu_qu8/each_parameter/negative_slope:0.01/"],
@@ -68,6 +68,11 @@ FINDINGS = [
     ("torch", "pairwise_distance", [f32([10000]), np.full((26, 1), 10001, "f4")], {"metric": "l2"}, 0, 1),
     ("torch", "leaky_relu_qu8", [np.full((1, 1), 127, "u1")], leaky(), 76, 77),
     ("torch", "l2_normalize", [f32(3e20, 4e20)], {"axis": 0}, 0, 0.6),
+    ("torch", "gelu", [f32(-5, -5)], {}, None, -1.43326e-6),
+    ("torch", "log_softmax", [np.array([0, -6], opgauge.DTYPES["bfloat16"])], {}, 0, -0.0024719),
+    ("torch", "softmax", [np.array([[-1], [0]], opgauge.DTYPES["bfloat16"])], {"axis": 0}, 0.267578, 0.269531),
+    ("xnnpack", "exp", [f32(np.nan)], {}, 0, np.nan),
+    ("xnnpack", "exp", [f32(88.5)], {}, np.inf, 2.72309e38),
     ("jax", "layer_norm", [f32(9999, 10001), None, None], {}, -316.23, -1),
     ("jax", "pairwise_distance", [f32([np.nan]), f32([1])], {"metric": "jensen_shannon"}, np.inf, np.nan),
     ("xnnpack", "leaky_relu_qu8", [np.full((1, 1), 80, "u1")], leaky(negative_slope=0.01), 76, 77),

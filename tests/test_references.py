@@ -153,3 +153,60 @@ def test_a_search_never_holds_all_distances():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1000 * 20_000 * 8 / 5
+
+
+def logistic(x):
+    return 1 / (1 + mpmath.exp(-x))
+
+
+def gelu_by_tanh(x):
+    with mpmath.workdps(400):  # 1 + tanh cancels
+        return x * (1 + mpmath.tanh(mpmath.sqrt(2 / mpmath.pi) * (x + mpmath.mpf("0.044715") * x**3))) / 2
+
+
+@pytest.mark.parametrize(
+    ("name", "attributes", "definition"),
+    [
+        ("exp", {}, mpmath.exp),
+        ("tanh", {}, mpmath.tanh),
+        ("sigmoid", {}, logistic),
+        ("silu", {}, lambda x: x * logistic(x)),
+        ("gelu", {"approximate": "none"}, lambda x: x * mpmath.ncdf(x)),
+        ("gelu", {"approximate": "tanh"}, gelu_by_tanh),
+    ],
+)
+def test_elementwise_functions(name, attributes, definition):
+    x = np.concatenate([np.linspace(-15, 15, 301), np.geomspace(1e-40, 100, 99), [-1e-20, -100]]).astype(np.float32)
+    [found] = reference(name, x, **attributes)
+    assert found.value == pytest.approx([float(definition(value)) for value in precise(x)], rel=1e-12, abs=1e-300)
+
+
+@pytest.mark.parametrize(
+    ("name", "x", "steps"),
+    [("exp", -7, 17), ("exp", 0, 3), ("sigmoid", 2, 6), ("sigmoid", -50, 102), ("tanh", -1, 20)],
+)
+def test_the_limits_are_tosas(name, x, steps):
+    [found] = reference(name, np.float32([x]))
+    assert found.slack * 2**-24 == pytest.approx(steps * 2**-23 * abs(found.value), rel=1e-12, abs=0)
+
+
+def test_softmax_rms_norm_and_matmul():
+    rng = np.random.default_rng(2)
+    x, scale = rng.normal(900, 9, 7).astype(np.float32), rng.standard_normal(7, np.float32)
+    total, root = sum(map(mpmath.exp, precise(x))), mpmath.sqrt(sum(v * v for v in precise(x)) / 7 + 0.5)
+    pairs = list(zip(precise(x), precise(scale), strict=True))
+    for [found], expected in [
+        (reference("softmax", x), [mpmath.exp(v) / total for v, _ in pairs]),
+        (reference("log_softmax", x), [v - mpmath.log(total) for v, _ in pairs]),
+        (reference("rms_norm", x, scale, epsilon=0.5), [v / root * s for v, s in pairs]),
+        (reference("matmul", x[None], scale[:, None]), [sum(v * s for v, s in pairs)]),
+    ]:
+        assert found.value.ravel() == pytest.approx([*map(float, expected)], rel=1e-12, abs=1e-15)
+
+
+@pytest.mark.parametrize("name", ["silu", "gelu"])
+def test_either_the_limit_or_nan_at_minus_infinity(name):
+    op = operations()[name]
+    judge = Expectation(op, [np.float32([-np.inf, 0])], op.complete({}), {}).judge
+    passed = [not judge([np.float32(y)]).fault for y in ([0, 0], [np.nan, 0], [-np.inf, 0], [-1, 0], [0, np.nan])]
+    assert passed == [True, True, False, False, False]

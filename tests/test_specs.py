@@ -140,10 +140,14 @@ def test_inputs_depend_on_the_id_and_the_seed_alone():
     assert not np.array_equal(first_input(SPEC, 0), first_input(SPEC, 1))
 
 
-def test_every_id_selects_its_own_case_alone():
-    ids = [case.id for op in operations().values() for case in cases_of(op)]
-    everything = "\n".join(ids).lower()
-    assert [id for id in ids if everything.count(id.lower()) > 1] == []
+def test_every_id_selects_its_own_case_alone(project):
+    for op in operations().values():
+        ids = [case.id.lower() for case in cases_of(op)]
+        everything = "\n".join(ids)
+        assert [id for id in ids if everything.count(id) > 1] == []
+    id = "softmax/long/float32"  # which is a part of one of log_softmax
+    assert project.command("list", "cases", "-k", id).split() == [id]
+    assert [result["case"] for result in project.run("-b", "numpy", "-k", id)["results"]] == [id]
     assert keyword_filter("knn and not (l1 or L2)")("knn/tails/metric:lp/float32")
     assert not keyword_filter("knn and not (l1 or L2)")("knn/tails/metric:l2/float32")
 
@@ -185,3 +189,13 @@ def test_the_default_tolerance_follows_the_conditioning(project):
     assert statuses(project.run(*options)) == {"pass": 8}
     project.write("mine.py", kernel.format("'f2'"))
     assert statuses(project.run(*options, "-k", "n:3/ and float32", status=1)) == {"fail": 2}
+
+
+def test_your_own_spec_keeps_a_name_that_a_later_built_in_has(project):
+    project.write("specs/halve_reference.py", REFERENCE)
+    project.write("specs/mine.yaml", SPEC.replace("op: halve", "op: softmax"))
+    report = project.run("--specs", "specs", "--op", "softmax")
+    assert {(result["backend"], result["case"].split("/")[1]) for result in report["results"]} == {("numpy", "sizes")}
+    assert report["notices"] == ["softmax is that of specs/mine.yaml, not the built-in one"]
+    project.write("specs/other.yaml", SPEC.replace("op: halve", "op: softmax"))
+    assert "already defined in specs/mine.yaml" in project.command("run", "--specs", "specs", status=2)

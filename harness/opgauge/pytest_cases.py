@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 
 from opgauge.cases.case import Case
-from opgauge.cases.selection import pair_id
+from opgauge.cases.selection import narrowed, pair_id
 from opgauge.errors import SetupError, unknown
 from opgauge.plugins import Source
 from opgauge.report.summary import printable
@@ -104,6 +104,20 @@ def collect(metafunc: pytest.Metafunc, marker: pytest.Mark, collections: dict[st
         ids=[pair_id(case.id, backend.label) for case, backend in pairs],
         indirect=True,
     )
+
+
+def narrow(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """Make -k with a whole id select what it does on the command line."""
+
+    def ids(item: pytest.Item) -> tuple[str, ...]:
+        if not hasattr(item, "callspec") or "opgauge_case" not in item.callspec.params:
+            return ()
+        _, case, backend = item.callspec.params["opgauge_case"].args
+        return case.id, pair_id(case.id, backend.label)
+
+    kept = dict.fromkeys(narrowed(config.option.keyword, items, ids))
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = kept
 
 
 def _request(marker: pytest.Mark, metafunc: pytest.Metafunc) -> Request:

@@ -31,6 +31,14 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         collect(metafunc, marker, collections)
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if config.option.keyword and _COLLECTIONS in config.stash:
+        from opgauge.pytest_cases import narrow
+
+        narrow(config, items)
+
+
 @pytest.fixture
 def opgauge_case(request: pytest.FixtureRequest) -> "OpgaugeCase":
     """One case on one backend. `check()` runs it, and passes, fails or skips the test."""

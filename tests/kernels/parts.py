@@ -1,7 +1,10 @@
 """Ordinary float32 kernels with replaceable parts. `right.py` swaps in sound parts, and `wrong.py` faulty ones."""
 
+import math
+
 import ml_dtypes
 import numpy as np
+from scipy import special
 
 F32, BF16 = np.float32, ml_dtypes.bfloat16
 LARGEST = np.finfo(F32).max
@@ -173,3 +176,68 @@ def leaky_table(x, q, **options):
         raise ValueError("bad slope")
     check_quantization(x, q)
     return table(lambda real: np.where(real < 0, real * real.dtype.type(slope), real), q, **options)
+
+
+def in_float32(function, x):
+    return np.asarray(function(x.astype(F32))).astype(x.dtype)
+
+
+def rms_norm(x, scale, epsilon, total=pairwise, work=F32):
+    wide = x.astype(work)
+    mean_square = total(wide * wide).astype(F32) / F32(x.shape[-1])
+    return (wide / np.sqrt(mean_square + F32(epsilon))[..., None] * scale.astype(F32)).astype(x.dtype)
+
+
+def along(function, x, axis):
+    """A function of float32 rows, on any axis and type."""
+    return in_float32(lambda wide: function(wide.swapaxes(axis, -1)).swapaxes(axis, -1), x)
+
+
+def shifted(rows):
+    return rows - rows.max(-1, keepdims=True)
+
+
+def normalized(terms, total=pairwise):
+    return terms / total(terms)[..., None].astype(F32)
+
+
+def online(rows, start=-np.inf, guarded=True, rescaled=True):
+    """The maximum and the sum in one pass over blocks, as attention kernels have it."""
+    top, total = np.full(rows.shape[:-1], start, F32), np.zeros(rows.shape[:-1], F32)
+    size = max(16, rows.shape[-1] // 64)
+    for first in range(0, rows.shape[-1], size):
+        block = rows[..., first : first + size]
+        new = np.maximum(top, block.max(-1))
+        shift = np.where(guarded & (new == -np.inf), F32(0), new)
+        total = total * (np.exp(top - shift) if rescaled else 1) + np.exp(block - shift[..., None]).sum(-1)
+        top = new
+    return rows - top[..., None], total[..., None]
+
+
+def exp_by_polynomial(x, degree=6, low=-104, high=89):
+    x = np.clip(x, F32(low), F32(high))
+    n = np.rint(x * F32(1.44269504))
+    r = (x - n * F32(0.693145751953125)) - n * F32(1.42860677e-6)
+    terms = np.polyval([F32(1 / math.factorial(i)) for i in range(degree, -1, -1)], r).astype(F32)
+    return np.ldexp(terms, np.nan_to_num(n).astype(np.int32))
+
+
+def gelu(x, approximate, cube=0.044715, erfc=special.erfc):
+    def formula(x):
+        if approximate == "tanh":
+            return F32(0.5) * x * (1 + np.tanh(F32(0.7978845608) * (x + F32(cube) * x * x * x)))
+        return F32(0.5) * x * erfc(x * F32(-0.7071067812))
+
+    return in_float32(formula, x)
+
+
+def matmul_in_blocks(a, b, depth, narrow=F32):
+    total = np.zeros((*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), narrow)
+    for first in range(0, a.shape[-1], depth):
+        part = a[..., first : first + depth].astype(F32) @ b[..., first : first + depth, :].astype(F32)
+        total = (total.astype(F32) + part).astype(narrow)
+    return total.astype(a.dtype)
+
+
+def matmul(a, b):
+    return (a.astype(F32) @ b.astype(F32)).astype(a.dtype)

@@ -184,3 +184,76 @@ def leaky_relu_qu8__division(x, **q):
 
 def leaky_relu_qu8__float64_inside(x, **q):
     return parts.leaky_table(x, q, work=np.float64, divide=True)[x]
+
+
+def rms_norm__serial(x, scale, *, epsilon):
+    return parts.rms_norm(x, scale, epsilon, parts.serial)
+
+
+def rms_norm__rounded_before_the_scale(x, scale, *, epsilon):
+    return parts.rms_norm(x, np.ones_like(scale), epsilon, parts.lane_sums) * scale
+
+
+def matmul__serial(a, b):
+    return parts.matmul_in_blocks(a, b, 1 if a.shape[-1] < 5000 else 64)
+
+
+def matmul__split_depth(a, b):
+    return parts.matmul_in_blocks(a, b, 256)
+
+
+def softmax__serial(x, *, axis):
+    return parts.along(lambda rows: parts.normalized(np.exp(parts.shifted(rows)), parts.serial), x, axis)
+
+
+def softmax__online_in_base_2(x, *, axis):
+    def formula(rows):
+        shifted, total = parts.online(rows)
+        return np.exp2(shifted * F32(1.44269504)) * (1 / total)
+
+    return parts.along(formula, x, axis)
+
+
+def log_softmax__serial(x, *, axis):
+    def formula(rows):
+        shifted = parts.shifted(rows)
+        return shifted - np.log(parts.serial(np.exp(shifted)))[..., None]
+
+    return parts.along(formula, x, axis)
+
+
+def log_softmax__online(x, *, axis):
+    def formula(rows):
+        shifted, total = parts.online(rows)
+        return shifted - np.log2(total) * F32(0.69314718)
+
+    return parts.along(formula, x, axis)
+
+
+def exp__polynomial(x):
+    return parts.in_float32(parts.exp_by_polynomial, x)
+
+
+def exp__in_base_2(x):
+    """As a GPU's fast path has it."""
+    return parts.in_float32(lambda x: np.exp2(x * F32(1.44269504)), x)
+
+
+def tanh__from_expm1(x):
+    def formula(x):
+        below_one = np.expm1(-2 * np.abs(x))
+        return np.copysign(below_one / (below_one + 2), x)
+
+    return parts.in_float32(formula, x)
+
+
+def sigmoid__reciprocal(x):
+    return parts.in_float32(lambda x: 1 / (1 + np.exp(-x)), x)
+
+
+def silu__quotient(x):
+    return parts.in_float32(lambda x: x / (1 + np.exp(-x)), x)
+
+
+def gelu__erfc(x, *, approximate):
+    return parts.gelu(x, approximate)

@@ -668,3 +668,152 @@ def l2_normalize__rare_lost_update(x, *, axis, epsilon):
         return parts.pairwise(terms[..., terms.shape[-1] // 2 :] if races else terms)
 
     return parts.l2_normalize(x, axis, epsilon, total)
+
+
+# Layers of neural networks
+
+
+def rms_norm__epsilon_outside_the_root(x, scale, *, epsilon):
+    wide = x.astype(F32)
+    return (wide / (np.sqrt(np.mean(wide * wide, -1, keepdims=True)) + F32(epsilon)) * scale).astype(x.dtype)
+
+
+def rms_norm__squares_in_the_inputs_type(x, scale, *, epsilon):
+    return parts.rms_norm(x, scale, epsilon, work=x.dtype)
+
+
+def rms_norm__mean_of_the_padded_row(x, scale, *, epsilon):
+    n = x.shape[-1]
+    return parts.rms_norm(x, scale, epsilon, lambda terms: parts.pairwise(terms) * F32(n / (n + -n % 8)))
+
+
+def matmul__tf32_when_deep(a, b):
+    return parts.matmul(*map(parts.tf32, (a, b))).astype(a.dtype) if a.shape[-1] > 2048 else parts.matmul(a, b)
+
+
+def matmul__partial_sums_in_the_output(a, b):
+    return parts.matmul_in_blocks(a, b, 512, a.dtype)
+
+
+def matmul__first_b_for_the_whole_stack(a, b):
+    return parts.matmul(a, np.broadcast_to(b[(slice(0, 1),) * (b.ndim - 2)], b.shape))
+
+
+def matmul__skips_zeros(a, b):
+    y = parts.matmul(a, np.where(b != b, np.zeros_like(b), b))
+    return np.where((a != 0).astype(F32) @ (b != b).astype(F32) > 0, np.full_like(y, np.nan), y)
+
+
+def matmul__unwritten_without_depth(a, b, *, out):
+    if a.shape[-1]:
+        out[...] = parts.matmul(a, b)
+
+
+def softmax__no_maximum(x, *, axis):
+    return parts.along(lambda rows: parts.normalized(np.exp(rows)), x, axis)
+
+
+def softmax__maximum_starts_at_zero(x, *, axis):
+    return parts.along(lambda rows: parts.normalized(np.exp(parts.online(rows, start=0)[0])), x, axis)
+
+
+def softmax__padding_in_the_maximum(x, *, axis):
+    def formula(rows):
+        return parts.normalized(np.exp(rows - parts.in_lanes(rows, 8).max((-1, -2))[..., None]))
+
+    return parts.along(formula, x, axis)
+
+
+def softmax__masked_first_block(x, *, axis):
+    def formula(rows):
+        shifted, total = parts.online(rows, guarded=False)
+        return np.exp(shifted) / total
+
+    return parts.along(formula, x, axis)
+
+
+def softmax__masked_is_only_small(x, *, axis):
+    return parts.along(lambda rows: parts.normalized(np.exp(np.maximum(parts.shifted(rows), -80))), x, axis)
+
+
+def softmax__terms_kept_in_the_output(x, *, axis):
+    def formula(rows):
+        terms = np.exp(parts.shifted(rows))
+        return terms.astype(x.dtype).astype(F32) / terms.sum(-1, keepdims=True)
+
+    return parts.along(formula, x, axis)
+
+
+def log_softmax__log_of_softmax(x, *, axis):
+    return parts.along(lambda rows: np.log(parts.normalized(np.exp(parts.shifted(rows)))), x, axis)
+
+
+def log_softmax__maximum_added_to_the_logarithm(x, *, axis):
+    def formula(rows):
+        return rows - (rows.max(-1, keepdims=True) + np.log(np.exp(parts.shifted(rows)).sum(-1, keepdims=True)))
+
+    return parts.along(formula, x, axis)
+
+
+def log_softmax__sum_not_rescaled(x, *, axis):
+    def formula(rows):
+        shifted, total = parts.online(rows, rescaled=False)
+        return shifted - np.log(total)
+
+    return parts.along(formula, x, axis)
+
+
+def exp__short_polynomial(x):
+    return parts.in_float32(lambda x: parts.exp_by_polynomial(x, degree=5), x)
+
+
+def exp__never_overflows(x):
+    return parts.in_float32(lambda x: parts.exp_by_polynomial(x, high=88.7), x)
+
+
+def exp__never_vanishes(x):
+    return parts.in_float32(lambda x: parts.exp_by_polynomial(x, low=-86), x)
+
+
+def exp__overflows_early(x):
+    return parts.in_float32(lambda x: np.where(x > 88.38, F32(np.inf), np.exp(x)), x)
+
+
+def tanh__infinity_over_infinity(x):
+    return parts.in_float32(lambda x: np.expm1(2 * x) / (np.expm1(2 * x) + 2), x)
+
+
+def tanh__saturates_early(x):
+    return parts.in_float32(lambda x: np.where(np.abs(x) > 6, np.sign(x), np.tanh(x)), x)
+
+
+def sigmoid__from_tanh(x):
+    return parts.in_float32(lambda x: (1 + np.tanh(x / 2)) / 2, x)
+
+
+def sigmoid__wraps_around_when_huge(x):
+    return parts.in_float32(lambda x: np.where(x > 2**31, F32(0), 1 / (1 + np.exp(-x))), x)
+
+
+def silu__sigmoid_rounded_first(x):
+    return parts.in_float32(lambda x: 1 / (1 + np.exp(-x)), x) * x
+
+
+def silu__clamped_exponent(x):
+    return parts.in_float32(lambda x: x / (1 + np.exp(np.minimum(-x, 88))), x)
+
+
+def gelu__one_plus_erf(x, *, approximate):
+    return parts.gelu(x, approximate, erfc=lambda z: 1 - parts.special.erf(z))
+
+
+def gelu__always_by_tanh(x, *, approximate):
+    return parts.gelu(x, "tanh")
+
+
+def gelu__short_constant(x, *, approximate):
+    return parts.gelu(x, approximate, cube=0.0447)
+
+
+def gelu__nan_at_infinity(x, *, approximate):
+    return np.where(x == np.inf, np.full_like(x, np.nan), parts.gelu(x, approximate))

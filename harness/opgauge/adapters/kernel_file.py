@@ -1,5 +1,8 @@
 """A Python file of functions named after operations, as a backend."""
 
+import ast
+import functools
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,6 +12,25 @@ from opgauge.errors import SetupError, unknown
 from opgauge.spec.functions import describe_exception, import_file
 
 DEVICE_SETTING = "OPGAUGE_TORCH_DEVICE"  # a file that sets this gets tensors there, in place of arrays
+_MATH_LIBRARIES = ("math", "cmath", "numpy", "scipy", "torch", "jax", "triton")
+
+
+@functools.cache
+def _borrowed(path: Path) -> set[str]:
+    """Names that only `from numpy import exp` or the like binds. Those are tools for kernels, not kernels."""
+    body, borrowed = list(ast.walk(ast.parse(path.read_bytes()))), set[str]()
+    for node in body:
+        if isinstance(node, ast.ImportFrom) and (node.module or "").partition(".")[0] in _MATH_LIBRARIES:
+            for alias in node.names:
+                borrowed |= (
+                    {*dir(sys.modules.get(str(node.module)))} if alias.name == "*" else {alias.asname or alias.name}
+                )
+    defined = {node.name for node in body if isinstance(node, ast.FunctionDef)}
+    return (
+        borrowed
+        - defined
+        - {node.id for node in body if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    )
 
 
 def load_kernel_file(path: Path, options: Mapping[str, str]) -> Backend:
@@ -17,6 +39,7 @@ def load_kernel_file(path: Path, options: Mapping[str, str]) -> Backend:
         names = vars(import_file(path))
     except (Exception, SystemExit) as error:
         raise SetupError(f"{path} can't be imported: {describe_exception(error)}") from error
+    names = {name: value for name, value in names.items() if name not in _borrowed(path)}
     for key in options.keys() - {"variant", "device"}:
         raise SetupError(unknown("option of a kernel file", key, ["variant", "device"]))
     device = options.get("device") or names.get(DEVICE_SETTING)

@@ -1,7 +1,8 @@
 """Choosing cases: by suite, operation and dtype, and by a `-k` expression as pytest reads one."""
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TypeVar
 
 from opgauge.cases.case import Case
 from opgauge.cases.expand import benchmarks_of, cases_of
@@ -11,6 +12,7 @@ from opgauge.spec.document import Place
 from opgauge.spec.grammar import Expression
 from opgauge.spec.model import Operation
 
+T = TypeVar("T")
 Cases = Callable[[Operation], list[Case]]
 
 
@@ -42,6 +44,11 @@ def choose_cases(
 def pair_id(case: str, backend: str) -> str:
     """The name of one case on one backend: what `-k` searches, and pytest's id."""
     return f"{case}-{backend}"
+
+
+def narrowed(keyword: str, matches: Sequence[T], ids: Callable[[T], Collection[str]]) -> Sequence[T]:
+    """A whole id means that case alone, though `softmax/...` is also a part of `log_softmax/...`."""
+    return [match for match in matches if keyword.strip() in ids(match)] or matches
 
 
 def keyword_filter(text: str) -> Callable[[str], bool]:

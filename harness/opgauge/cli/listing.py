@@ -29,7 +29,7 @@ def list_(
     """Show operations, cases or backends, or each spec as a Markdown data sheet."""
     forkserver.start()
 
-    from opgauge.cases.selection import choose_cases, choose_operations, keyword_filter
+    from opgauge.cases.selection import choose_cases, choose_operations, keyword_filter, narrowed
     from opgauge.report.datasheet import render_datasheets
     from opgauge.report.terminal import Cell, say, table
     from opgauge.run.catalog import Catalog
@@ -39,7 +39,8 @@ def list_(
     if what is What.datasheets:
         say(render_datasheets(ops).rstrip())
     elif what is not What.backends:
-        cases = [case for case in choose_cases(ops, suite, dtype or ()) if matches(case.id)]
+        matching = [case for case in choose_cases(ops, suite, dtype or ()) if matches(case.id)]
+        cases = narrowed(keyword, matching, lambda case: [case.id])
         if what is What.cases:
             print(*(case.id for case in cases), sep="\n")
         else:

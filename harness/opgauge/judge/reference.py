@@ -98,7 +98,8 @@ class _Call:
         scope = op.bind(layouts_of(inputs), attributes)
         self.op, self.inputs, self.layouts = op, widen(inputs), op.output_layouts(scope)
         self.keywords = dict(attributes)
-        if "dtype" in parameters_of(op.reference.load()):
+        function = op.reference.load()
+        if "dtype" in parameters_of(function) and not isinstance(function, np.ufunc):  # whose own means precision
             self.keywords.setdefault("dtype", DTYPES[op.case_dtype(scope)])
 
     def __call__(self, inputs: Inputs) -> list[Reference]:

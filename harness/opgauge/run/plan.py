@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opgauge.cases.expand import benchmarks_of, cases_of
-from opgauge.cases.selection import Cases, choose_cases, choose_operations, keyword_filter, pair_id
+from opgauge.cases.selection import Cases, choose_cases, choose_operations, keyword_filter, narrowed, pair_id
 from opgauge.errors import SetupError
 from opgauge.machine import cpu_count, describe_machine
 from opgauge.plugins import Source
@@ -80,9 +80,8 @@ class Plan:
             for backend, found in self.backends.items()
             if case.op in found.ops and matches(pair_id(case.id, backend.label))
         ]
-        # A whole id means that case alone, even if it is a part of another.
-        exact = [(c, b) for c, b in pairs if request.keyword.strip() in (c.id, pair_id(c.id, b.label))]
-        by_case = itertools.groupby(exact or pairs, key=lambda pair: pair[0])
+        wanted = narrowed(request.keyword, pairs, lambda pair: (pair[0].id, pair_id(pair[0].id, pair[1].label)))
+        by_case = itertools.groupby(wanted, key=lambda pair: pair[0])
         self.units = [Unit(case, [backend for _, backend in group]) for case, group in by_case]
 
     @property
