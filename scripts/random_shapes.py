@@ -3,6 +3,7 @@
 Usage: python scripts/random_shapes.py SEED COUNT [options for opgauge bench]
 """
 
+import itertools
 import json
 import math
 import random
@@ -44,6 +45,10 @@ def workloads(rng):
         "pack_uint32": {"x": matrix(), "T": rng.choice(["uint8", "int16"])},
         "two_sum": {"a": matrix(), "T": rng.choice(["float32", "float64"])},
         "compensated_sum": {"x": matrix(), "T": "float32"},
+        "matmul": {name: size(1, 2048) for name in "mkn"} | {"T": "float32", "sample": {"m": 4}},
+        "rms_norm": {"x": matrix(), "T": dtype()},
+        **{op: {"x": matrix(), "T": dtype()} for op in ("softmax", "log_softmax", "exp", "tanh", "sigmoid", "silu")},
+        "gelu": {"x": matrix(), "T": dtype(), "approximate": rng.choice(["none", "tanh"])},
     }
 
 
@@ -51,7 +56,9 @@ if __name__ == "__main__":
     seed, count, *options = sys.argv[1:]
     rng = random.Random(int(seed))
     draws = [workloads(rng) for _ in range(int(count))]
-    for op in draws[0]:
+    named = [value for name, value in itertools.pairwise(options) if name == "--op"]
+    options = [word for word in options if word not in ("--op", *named)]
+    for op in named or draws[0]:
         own = [json.dumps(draw[op]) for draw in draws]
         print(*(f"{op}/own{i + 1}: {text}" for i, text in enumerate(own)), sep="\n", flush=True)
         words = [word for name in ("iree-cpu", *PEERS) for word in ("--backend", name)]

@@ -10,8 +10,8 @@ import pytest
 import opgauge
 from opgauge.cases.expand import cases_of
 from opgauge.cases.trial import make_trial
+from opgauge.run.examiner import Examiner
 from opgauge.run.executor import Executor
-from opgauge.run.session import Examiner
 from support import EXAMPLES, operations, require, statuses
 from test_targets import has_vulkan
 

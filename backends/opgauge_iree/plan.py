@@ -9,6 +9,11 @@ from typing import Any, NamedTuple
 from opgauge import DTYPES, Array, Inputs
 
 
+def span(shape: Sequence[int], strides: Sequence[int], item: int = 1) -> int:
+    """From the first element to past the last, gaps included, in the unit of the strides."""
+    return 0 if 0 in shape else item + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
 @dataclass(frozen=True)
 class Slot:
     """One array of a call: an input, an output, a constant or scratch memory. Strides count elements."""
@@ -26,6 +31,11 @@ class Slot:
     @property
     def itemsize(self) -> int:
         return DTYPES[self.dtype].itemsize
+
+    @property
+    def span(self) -> int:
+        """In bytes."""
+        return span(self.shape, self.strides) * self.itemsize
 
 
 Argument = Slot | int | float | None
@@ -65,6 +75,7 @@ class Plan(ABC):
 
     piece: int  # as in Task
     most_lanes: int
+    column_piece: int  # how many columns make one item of work, where each lane walks down one
     remembers: bool  # whether a task should store a costly value and read it back, rather than compute it twice
 
     def __init__(self, names: Sequence[str], arrays: Inputs) -> None:
@@ -95,10 +106,6 @@ class Plan(ABC):
     @abstractmethod
     def row_piece(self, rows: int, length: int) -> int:
         """How much of a row one task should reduce: all of it, unless too few rows would leave the device idle."""
-
-    @abstractmethod
-    def column_piece(self, slabs: int, height: int, width: int) -> int:
-        """How many columns of a slab make one item of work, where each lane walks down a column."""
 
     def launch(self, kernel: Callable[..., None], grid: Grid, *arguments: Argument, **options: Any) -> None:
         types = [

@@ -8,6 +8,7 @@ import iree.runtime as rt
 import numpy as np
 
 from opgauge import Array
+from opgauge_iree.plan import span
 
 Invoke = Callable[[Any, Any], None]  # from a list of arguments into a list of results
 
@@ -15,12 +16,6 @@ NO_RESULTS = rt.VmVariantList(0)
 _DEVICE = int(rt.MemoryType.DEVICE_LOCAL)
 _SHARED = _DEVICE | int(rt.MemoryType.HOST_VISIBLE) | int(rt.MemoryType.HOST_COHERENT)
 _STAGING = int(rt.MemoryType.HOST_LOCAL) | int(rt.MemoryType.DEVICE_VISIBLE)
-
-
-def span(array: Array) -> int:
-    """Bytes from the first element to past the last, gaps included."""
-    last = sum((size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True))
-    return int(last + array.itemsize) if array.size else 0
 
 
 class Runtime:
@@ -47,8 +42,8 @@ class Runtime:
         return self.device.allocator.allocate_buffer(memory, usage, max(-(-size // 4), 1) * 4)  # whole words
 
     def send(self, array: Array) -> Any:
-        buffer = self.allocate(span(array))
-        staging = buffer if self.shares_memory else self.allocate(span(array), _STAGING)
+        buffer = self.allocate(size := span(array.shape, array.strides, array.itemsize))
+        staging = buffer if self.shares_memory else self.allocate(size, _STAGING)
         _mapped(staging, array)[...] = array
         if staging is not buffer:
             self._copy(staging, buffer)

@@ -13,7 +13,7 @@ from opgauge.cases.case import Case
 from opgauge.cases.selection import narrowed, pair_id
 from opgauge.errors import SetupError, unknown
 from opgauge.plugins import Source
-from opgauge.report.summary import printable
+from opgauge.report.text import printable
 from opgauge.run.plan import Plan, Request
 from opgauge.run.results import Result
 from opgauge.run.session import Session

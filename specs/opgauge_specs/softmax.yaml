@@ -58,7 +58,7 @@ cases:
       - {outer: 4, n: 256, inner: 49}
       - {outer: 66003, n: 2, inner: 1}
       - {outer: 1, n: 2, inner: 66003}
-      - {outer: 1, n: 4099, inner: 2}
+      - {outer: 1, n: 4099, inner: 2, T: [float32, float16, bfloat16]}
     turns: T
   long:
     why: The bound grows with n, and would hide a narrow sum or a rough exponential.

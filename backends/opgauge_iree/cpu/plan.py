@@ -18,7 +18,7 @@ _MAX_BLOCK = 1024
 
 
 class CpuPlan(Plan):
-    piece, most_lanes, remembers = PIECE, MOST_LANES, True
+    piece, most_lanes, column_piece, remembers = PIECE, MOST_LANES, 256, True
 
     def __init__(self, names: Sequence[str], arrays: Inputs, isa: Isa, threads: int) -> None:
         super().__init__(names, arrays)
@@ -37,9 +37,6 @@ class CpuPlan(Plan):
     def row_piece(self, rows: int, length: int) -> int:
         # Not by the number of threads, so that results don't depend on it.
         return 4 * PIECE if rows < 64 else length
-
-    def column_piece(self, slabs: int, height: int, width: int) -> int:
-        return 256
 
     def pairwise(
         self, metric: str, p: float, queries: Slot, vectors: Slot, out: Slot, pairs: Slot | None = None

@@ -9,7 +9,7 @@ from opgauge_iree.cpu import memory
 from opgauge_iree.cpu.isa import Isa
 from opgauge_iree.cpu.plan import CpuPlan
 from opgauge_iree.cpu.task import CpuTask
-from opgauge_iree.ir.builder import build_module
+from opgauge_iree.ir.builder import build_module, skeleton
 from opgauge_iree.ir.control import Variable, repeat_while
 from opgauge_iree.ir.formats import Formats
 from opgauge_iree.ir.task import Buffer
@@ -20,20 +20,14 @@ from opgauge_iree.target import Target
 # A dispatch gets the address of a block of 64-bit words: the next task, the number of tasks, the addresses of
 # its arrays, then its numbers. Each workgroup takes tasks until none are left. `main` runs one workgroup and
 # waits; `start` hands some to a pool and returns. The anchor gives the dispatch an effect that IREE can see.
-_SKELETON = """
-stream.executable private @executable {{
-  stream.executable.export public @{name} workgroups(%groups: index) -> (index, index, index) {{
-    %one = arith.constant 1 : index
-    stream.return %groups, %one, %one : index, index, index
-  }}
-  builtin.module {{
-    func.func @{name}(%anchor: !stream.binding, %block: i64) {{
-      %zero = arith.constant 0 : index
-      %unused = stream.binding.subspan %anchor[%zero] : !stream.binding -> memref<64xi8>
-      return
-    }}
-  }}
+_DISPATCH = """
+func.func @{name}(%anchor: !stream.binding, %block: i64) {{
+  %zero = arith.constant 0 : index
+  %unused = stream.binding.subspan %anchor[%zero] : !stream.binding -> memref<64xi8>
+  return
 }}
+"""
+_HOST = """
 util.func public @main(%anchor: !hal.buffer, %block: i64) attributes {{iree.abi.stub}} {{
   %one = arith.constant 1 : index
   %before = hal.tensor.import %anchor : !hal.buffer -> tensor<64xi8>
@@ -95,4 +89,4 @@ class CpuTarget(Target):
                 program.kernel(CpuTask(self.isa, id.get(), count), *arguments, **dict(program.options))
                 id.set(memory.take_next(block))
 
-        return build_module(_SKELETON.format(name=program.name), body)
+        return build_module(skeleton(_DISPATCH, _HOST).format(name=program.name), body)

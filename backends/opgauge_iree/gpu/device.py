@@ -17,12 +17,6 @@ from opgauge_iree.target import Binaries, Device
 _MAX_BYTES = 2**31 - 1  # offsets are 32-bit
 
 
-def _span(slot: Slot) -> int:
-    """Bytes from the first element to past the last, gaps included."""
-    last = sum((size - 1) * stride for size, stride in zip(slot.shape, slot.strides, strict=True))
-    return (last + 1) * slot.itemsize if slot.size else 0
-
-
 class GpuDevice(Device):
     def __init__(self, found: Found, target: GpuTarget, binaries: Binaries) -> None:
         self.found, self.target, self.binaries = found, target, binaries
@@ -54,8 +48,8 @@ class GpuDevice(Device):
 
     def load(self, plan: Plan) -> Kernel:
         for slot in (*plan.arrays, *plan.scratches):
-            if slot and _span(slot) > _MAX_BYTES:
-                raise NotImplementedError(f"{slot.name} takes {_span(slot):,} bytes; on a GPU the limit is 2 GiB")
+            if slot and slot.span > _MAX_BYTES:
+                raise NotImplementedError(f"{slot.name} takes {slot.span:,} bytes; on a GPU the limit is 2 GiB")
         return _GpuKernel(self, plan)
 
 
@@ -85,7 +79,7 @@ class _GpuKernel(Kernel):
         buffers = {index: runtime.send(array) for index, array in sent.items()}
         for slot in (*plan.arrays[len(inputs) :], *plan.scratches):
             if slot:
-                buffers[slot.index] = runtime.allocate(_span(slot))
+                buffers[slot.index] = runtime.allocate(slot.span)
         calls = [(f, _arguments(launch, buffers)) for f, launch in zip(self.functions, plan.launches, strict=True)]
         return _Resident(buffers, calls, out)
 

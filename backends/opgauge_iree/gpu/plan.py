@@ -23,7 +23,7 @@ def search_tile(device_bytes: int, m: int, n: int, d: int, element_bytes: int) -
 
 
 class GpuPlan(Plan):
-    piece, most_lanes, remembers = PIECE, THREADS, False
+    piece, most_lanes, column_piece, remembers = PIECE, THREADS, THREADS, False
 
     def __init__(self, names: Sequence[str], arrays: Inputs, device_bytes: int) -> None:
         super().__init__(names, arrays)
@@ -35,9 +35,6 @@ class GpuPlan(Plan):
 
     def row_piece(self, rows: int, length: int) -> int:
         return 16 * PIECE
-
-    def column_piece(self, slabs: int, height: int, width: int) -> int:
-        return THREADS
 
     def prefers_strided_rows(self, height: int, width: int) -> bool:
         return height > max(16 * width, THREADS)

@@ -8,7 +8,7 @@ from opgauge import DTYPES, Inputs
 from opgauge_iree.gpu import memory
 from opgauge_iree.gpu.plan import GpuPlan
 from opgauge_iree.gpu.task import THREADS, GpuTask
-from opgauge_iree.ir.builder import build_module
+from opgauge_iree.ir.builder import build_module, skeleton
 from opgauge_iree.ir.control import Variable, loop, when
 from opgauge_iree.ir.formats import Formats
 from opgauge_iree.ir.task import Buffer, element_of
@@ -20,25 +20,19 @@ CUDA_ARCHITECTURES = ("sm_60", "sm_70", "sm_80")  # the driver compiles their PT
 SMALL_DEVICE = 4 << 30
 
 # The host side sees each buffer as bytes, and updates it in place. The first one is the status word.
-_SKELETON = """
-stream.executable private @executable {{
-  stream.executable.export public @{name} workgroups(%groups: index) -> (index, index, index) {{
-    %one = arith.constant 1 : index
-    stream.return %groups, %one, %one : index, index, index
-  }}
-  builtin.module {{
-    func.func @{name}({bindings}, {scalars}) attributes {{translation_info = #iree_codegen.translation_info<
-        pipeline = #iree_codegen.no_pipeline workgroup_size = [{threads}, 1, 1]>}} {{
-      %id = stream.dispatch.workgroup.id[0] : index
-      %count = stream.dispatch.workgroup.count[0] : index
-      %thread = gpu.thread_id x
-      %zero = arith.constant 0 : index
-      %limit = arith.constant 2147483647 : index
-      {subspans}
-      return
-    }}
-  }}
+_DISPATCH = """
+func.func @{name}({bindings}, {scalars}) attributes {{translation_info = #iree_codegen.translation_info<
+    pipeline = #iree_codegen.no_pipeline workgroup_size = [{threads}, 1, 1]>}} {{
+  %id = stream.dispatch.workgroup.id[0] : index
+  %count = stream.dispatch.workgroup.count[0] : index
+  %thread = gpu.thread_id x
+  %zero = arith.constant 0 : index
+  %limit = arith.constant 2147483647 : index
+  {subspans}
+  return
 }}
+"""
+_HOST = """
 util.func public @main({buffers}, %count: i32, {scalars}) attributes {{iree.abi.stub}} {{
   %groups = arith.index_cast %count : i32 to index
   {imports}
@@ -89,7 +83,7 @@ class GpuTarget(Target):
             if is_vulkan:
                 _report_loop_limit(status, team)
 
-        return build_module(_skeleton(program.name, dtypes, types), body)
+        return build_module(_fill_skeleton(program.name, dtypes, types), body)
 
 
 def _report_loop_limit(status: Buffer, team: Value) -> None:
@@ -104,13 +98,13 @@ def _report_loop_limit(status: Buffer, team: Value) -> None:
         memory.store(status, constant(1, "i32"))
 
 
-def _skeleton(name: str, dtypes: Sequence[str], scalars: Sequence[str]) -> str:
+def _fill_skeleton(name: str, dtypes: Sequence[str], scalars: Sequence[str]) -> str:
     def each(text: str, separator: str = ", ") -> str:
         return separator.join(text.format(i=i, element=element_of(dtype)) for i, dtype in enumerate(dtypes))
 
     sized = "tensor<?xi8>{{%size{i}}}"
     measure = "%size{i} = hal.buffer.length<%b{i} : !hal.buffer> : index\n"
-    return _SKELETON.format(
+    return skeleton(_DISPATCH, _HOST).format(
         name=name,
         threads=THREADS,
         total=len(dtypes),

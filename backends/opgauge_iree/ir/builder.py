@@ -6,6 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 _state = threading.local()
+_EXECUTABLE = """
+stream.executable private @executable {{
+  stream.executable.export public @{name} workgroups(%groups: index) -> (index, index, index) {{
+    %one = arith.constant 1 : index
+    stream.return %groups, %one, %one : index, index, index
+  }}
+  builtin.module {{ DISPATCH }}
+}}
+"""
 
 
 def bindings() -> Any:
@@ -39,6 +48,11 @@ def variables() -> list[Any]:
     """The mutable variables in scope, which control flow carries along."""
     found: list[Any] = _state.variables
     return found
+
+
+def skeleton(dispatch: str, host: str) -> str:
+    """A module's template, from those of its dispatch function and of the host's functions that launch it."""
+    return _EXECUTABLE.replace("DISPATCH", dispatch) + host
 
 
 def build_module(skeleton: str, body: Callable[[list[Any], list[Any]], None]) -> str:

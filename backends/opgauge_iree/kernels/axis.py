@@ -122,7 +122,7 @@ class Axis:
             self.grid = plan.grid(outer * inner, n, outer * inner * (n + 64) * cost)
             self.arguments, self._width = (outer * inner, n, inner if inner > 1 else None, None), 1
         else:
-            piece = plan.column_piece(outer, n, inner)
+            piece = plan.column_piece
             self.grid = plan.grid(outer * -(-inner // piece), min(inner, piece), outer * n * (inner + 32) * cost)
             self.arguments, self._width = (outer, n, inner, piece), min(inner, plan.most_lanes)
         self._plan, self._n = plan, n

@@ -45,7 +45,7 @@ def dequantize(
         )
     elif y.size:
         rows, blocks = math.prod(batch), -(-n // _WORDS_PER_ITEM)
-        piece = plan.column_piece(blocks, _WORDS_PER_ITEM, rows)
+        piece = plan.column_piece
         sizes = plan.constant(np.array(batch, np.int32))
         grid = plan.grid(blocks * -(-rows // piece), min(rows, piece), 2 * y.size)
         plan.launch(_dequantize_reversed, grid, packed, y, sizes, len(batch), rows, n, piece, step, low, bits=bits)

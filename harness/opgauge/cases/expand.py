@@ -2,38 +2,32 @@
 
 import functools
 import math
-import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from opgauge.cases.case import Case, Draw, Gates
-from opgauge.cases.families import FAMILIES, Choice, float_inputs, label
-from opgauge.cases.settings import MAX_CASES, Axis, SettingsReader, multiply
+from opgauge.cases.families import Choice, label
+from opgauge.cases.groups import Group, GroupReader
+from opgauge.cases.settings import MAX_CASES
 from opgauge.dtypes import DTYPES, is_float
 from opgauge.spec.document import Node
-from opgauge.spec.grammar import Expression, expression, integer
-from opgauge.spec.model import Layout, Operation, PerDType
-from opgauge.spec.reader import read_per_dtype
+from opgauge.spec.grammar import Expression
+from opgauge.spec.model import Layout, Operation
 
 MAX_CASE_BYTES = 1 << 30  # the inputs and outputs of one case together
 MAX_RANK = 32
-GATES = ("min_snr_bits", "max_weighted_l1", "max_sign_flips", "max_rounded_to_zero")
 MIN_GATED_OUTPUTS = 256  # with fewer, correct kernels score low by chance
-
-_DEFAULT_SIZE = 5
-_GROUP_KEYS = ("why", "use", "along", "into", "turns", "where", "gates", "suite", "sample")
 
 
 @functools.lru_cache(maxsize=256)
 def cases_of(op: Operation) -> list[Case]:
     """The conformance cases of every suite, refusals included."""
     expander = _Expander(op)
-    groups = [expander.group(node) for node in op.document.mapping()["cases"].named().values()]
+    groups = [expander.groups.read(node) for node in op.document.mapping()["cases"].named().values()]
     for rule in op.refusals:
         if rule.examples:
             axes = {"try": expander.reader.alternatives(rule.examples)}
-            groups.append(_Group(f"refuse_{rule.name}", rule.examples, axes, rule.why, refusal=rule.name))
+            groups.append(Group(f"refuse_{rule.name}", rule.examples, axes, rule.why, refusal=rule.name))
     return expander.cases(groups)
 
 
@@ -42,7 +36,9 @@ def benchmarks_of(op: Operation) -> list[Case]:
     """The benchmark workloads. They are cases too, so that a timed output can be judged."""
     expander = _Expander(op)
     section = op.document.mapping().get("benchmarks")
-    return expander.cases(expander.group(node, "benchmark") for node in (section.named() if section else {}).values())
+    return expander.cases(
+        expander.groups.read(node, "benchmark") for node in (section.named() if section else {}).values()
+    )
 
 
 def sweeps_of(op: Operation, settings: Mapping[str, Node]) -> list[Case]:
@@ -55,77 +51,18 @@ def sweeps_of(op: Operation, settings: Mapping[str, Node]) -> list[Case]:
         return []
     node = Node({name: value for name, value in settings.items() if name in op.attributes}, op.document.place, "sweep")
     expander = _Expander(op)
-    return expander.cases([expander.group(node, "sweep")])
-
-
-@dataclass
-class _Group:
-    name: str
-    node: Node
-    axes: dict[str, Axis]
-    why: str = ""
-    suite: str = "default"
-    turns: list[str] = field(default_factory=list)
-    where: Expression | None = None
-    gates: Mapping[str, Mapping[str, PerDType]] = field(default_factory=dict)
-    sample: Mapping[str, int] = field(default_factory=dict)
-    refusal: str | None = None
+    return expander.cases([expander.groups.read(node, "sweep")])
 
 
 class _Expander:
     def __init__(self, op: Operation) -> None:
-        self.op = op
-        self.reader = reader = SettingsReader(op)
-        self.base = Choice(dict.fromkeys(reader.sizes, _DEFAULT_SIZE) | dict.fromkeys(reader.dims, (3,)))
-        if defaults := op.document.mapping().get("defaults"):
-            chosen, *others = multiply([*reader.axes(defaults.fields((), reader.keys)).values()], defaults)
-            if others:
-                raise defaults.error("each default is one value; lists belong in the cases")
-            self.base |= Choice(chosen.settings)
-        # A group covers every dtype and every value of an enumeration, unless it says otherwise.
-        enumerations = {a.name: a.values for a in op.attributes.values() if a.values} | dict(op.dtypes)
-        self.enumerations = {
-            name: [(Choice.named if len(values) > 1 else Choice)({name: value}) for value in values]
-            for name, values in enumerations.items()
-        }
+        self.op, self.groups = op, GroupReader(op)
+        self.reader = self.groups.settings
 
-    def group(self, node: Node, suite: str = "default") -> _Group:
-        op, reader = self.op, self.reader
-        fields = node.fields((), [*reader.keys, *_GROUP_KEYS])
-
-        def names(key: str, what: str, known: Iterable[str]) -> list[str]:
-            return [item.choice(what, [*known]) for item in fields[key].items()] if key in fields else []
-
-        group = _Group(node.key, node, reader.axes({k: v for k, v in fields.items() if k not in _GROUP_KEYS}))
-        along = names("along", "size", [*reader.sizes, *reader.dims, *op.attributes])
-        into = names("into", "input", reader.inputs) or float_inputs(op)
-        families = names("use", "family", FAMILIES) or [name for name in FAMILIES if name == node.key]
-        for name in families:
-            group.axes[f"use {name}"] = list(FAMILIES[name](op, along, into))
-            if not group.axes[f"use {name}"]:
-                raise node.error(f"the family {name!r} has nothing to vary; does it need 'along' or 'into'?")
-        for key in ("along", "into"):
-            if key in fields and not families:
-                raise fields[key].error(f"only a family takes this; add 'use' with one of: {', '.join(FAMILIES)}")
-        group.why = fields["why"].text() if "why" in fields else " ".join(FAMILIES[n].__doc__ or "" for n in families)
-        group.suite = fields["suite"].require_name(fields["suite"].text()) if "suite" in fields else suite
-        group.turns = names("turns", "list", dict.fromkeys([*group.axes, *self.enumerations]))
-        if "where" in fields:
-            group.where = expression(fields["where"], [*reader.sizes, *reader.dims, *op.attributes, *op.dtypes])
-        if "gates" in fields:
-            group.gates = {
-                output: {gate: read_per_dtype(n, op.case_dtypes) for gate, n in gates.fields((), GATES).items()}
-                for output, gates in fields["gates"].fields((), [output.name for output in op.outputs]).items()
-            }
-        if "sample" in fields:
-            shared = [size for size in reader.sizes if all(size in map(str, output.shape) for output in op.outputs)]
-            group.sample = {size: integer(count, 1) for size, count in fields["sample"].fields((), shared).items()}
-        return group
-
-    def cases(self, groups: Iterable[_Group]) -> list[Case]:
-        choices: list[tuple[_Group, Choice]] = []
+    def cases(self, groups: Iterable[Group]) -> list[Case]:
+        choices: list[tuple[Group, Choice]] = []
         for group in groups:
-            choices += [(group, choice) for choice in self._choices(group)]
+            choices += [(group, choice) for choice in self.groups.choices(group)]
             if len(choices) > MAX_CASES:
                 raise group.node.error(f"with this group the spec passes the limit of {MAX_CASES:,} cases")
         cases: dict[str, Case] = {}
@@ -142,17 +79,6 @@ class _Expander:
                 raise group.node.error("'where' leaves this group no case")
         return list(cases.values())
 
-    def _choices(self, group: _Group) -> Iterator[Choice]:
-        own = {name: axis for name, axis in group.axes.items() if name not in group.turns}
-        for chosen in multiply([*own.values()], group.node):
-            rest = {n: axis for n, axis in self.enumerations.items() if n not in chosen.settings}
-            rest |= {name: group.axes[name] for name in group.turns if name in group.axes}
-            for choice in multiply([[chosen], *(a for n, a in rest.items() if n not in group.turns)], group.node):
-                for name in sorted(rest.keys() & group.turns):
-                    # By a hash, not a count, so that a new case doesn't rename those after it.
-                    choice |= rest[name][zlib.crc32(repr(choice.labels).encode()) % len(rest[name])]
-                yield self.base | choice
-
     def _scope(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         scope = {name: attribute.default for name, attribute in self.op.attributes.items()} | dict(settings)
         for key, value in settings.items():
@@ -165,7 +91,7 @@ class _Expander:
                 raise ValueError(f"{key} is {scope[key]}; sizes are whole numbers ≥ 0")
         return scope
 
-    def _case(self, group: _Group, choice: Choice) -> Case | None:
+    def _case(self, group: Group, choice: Choice) -> Case | None:
         op = self.op
         scope = self._scope(choice.settings)
         if group.where and not group.where(scope):
@@ -224,7 +150,7 @@ class _Expander:
         nonnegative = bool(tensor.nonnegative and tensor.nonnegative(scope))
         return Draw(Layout(shape, dtype), distribution, parameters, nonnegative)
 
-    def _gates(self, group: _Group, id: str, dtype: str, outputs: list[Layout]) -> Gates:
+    def _gates(self, group: Group, id: str, dtype: str, outputs: list[Layout]) -> Gates:
         gates = {}
         for output, layout in zip(self.op.outputs, outputs, strict=True):
             given = group.gates.get(output.name, {})

@@ -9,7 +9,8 @@ from markupsafe import Markup
 
 from opgauge.judge.evidence import LEVELS
 from opgauge.judge.verdict import Score
-from opgauge.report.summary import Section, Summary, figure, printable, share_text
+from opgauge.report.summary import Section, Summary
+from opgauge.report.text import figure, printable, share_text
 
 _LEVEL_NAMES = ["0", *(f"≤{edge:g}" if edge >= 1 else f"≤1/{1 / edge:g}" for edge in LEVELS[1:]), "more"]
 

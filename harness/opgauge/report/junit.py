@@ -3,7 +3,8 @@
 from xml.etree import ElementTree
 
 from opgauge.cases.selection import pair_id
-from opgauge.report.summary import Summary, printable
+from opgauge.report.summary import Summary
+from opgauge.report.text import printable
 
 
 def render_junit(summary: Summary) -> str:

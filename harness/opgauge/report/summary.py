@@ -2,7 +2,6 @@
 
 import collections
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,19 +9,9 @@ from typing import Any
 from opgauge.cases.case import Case
 from opgauge.judge.verdict import Score
 from opgauge.report import diagnosis
+from opgauge.report.text import totals_text
 from opgauge.run.plan import Plan
-from opgauge.run.results import Result
-
-STATUSES = ("pass", "fail", "xfail", "skip")
-
-
-def printable(text: str) -> str:
-    """Control characters spelt out, so that a name or a message can't drive a terminal or break XML."""
-    return re.sub(
-        r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff\u202a-\u202e\u2066-\u2069]",
-        lambda m: ascii(m[0])[1:-1],
-        text,
-    )
+from opgauge.run.results import Result, count_statuses, exit_status
 
 
 @dataclass
@@ -136,17 +125,6 @@ class Summary:
         )
 
 
-def totals_text(counts: Mapping[str, int]) -> str:
-    words = {"pass": "passed", "fail": "failed", "xfail": "failed as expected", "skip": "skipped"}
-    return ", ".join(f"{counts[s]} {words[s]}" for s in STATUSES if counts[s] or s in ("pass", "fail"))
-
-
-def exit_status(counts: Mapping[str, int], interrupted: bool) -> int:
-    if interrupted:
-        return 130
-    return 1 if counts["fail"] else 0 if counts["pass"] + counts["xfail"] else 2
-
-
 def worst_share(result: Result) -> float:
     return max((score.share for score in result.outputs.values()), default=0.0)
 
@@ -154,18 +132,6 @@ def worst_share(result: Result) -> float:
 def _finite_share(result: Result) -> float:
     """An example with a measured error tells more than a NaN does."""
     return share if (share := worst_share(result)) < math.inf else 0.0
-
-
-def figure(value: float | None, format: str = ".3g", infinite: str = "inf") -> str:
-    return "-" if value is None else infinite if value == math.inf else f"{value:{format}}"
-
-
-def share_text(share: float | None) -> str:
-    return figure(share, ".3f" if (share or 0) < 10 else ".3g")
-
-
-def count_statuses(results: Sequence[Result]) -> dict[str, int]:
-    return dict.fromkeys(STATUSES, 0) | collections.Counter(result.status for result in results)
 
 
 def _notes(results: Sequence[Result]) -> dict[str, int]:

@@ -6,10 +6,10 @@ from typing import Any
 
 from opgauge.dtypes import show
 from opgauge.report.json_file import render_document
-from opgauge.report.summary import count_statuses, exit_status, figure, share_text
 from opgauge.report.terminal import STYLES, Cell, printed_lines, say, show_ending, table
+from opgauge.report.text import figure, share_text
 from opgauge.run.plan import Plan
-from opgauge.run.results import Result
+from opgauge.run.results import Result, count_statuses, exit_status
 from opgauge.sweep.inputs import value_at
 from opgauge.sweep.runner import Sweep
 from opgauge.sweep.spans import Example, joined

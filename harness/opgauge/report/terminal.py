@@ -8,9 +8,10 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from opgauge.report.summary import STATUSES, Finding, Section, Summary, figure, printable, share_text, totals_text
+from opgauge.report.summary import Finding, Section, Summary
+from opgauge.report.text import figure, printable, share_text, totals_text
 from opgauge.run.plan import Plan
-from opgauge.run.results import Result
+from opgauge.run.results import STATUSES, Result
 
 STYLES = {"pass": "green", "fail": "bold red", "xfail": "yellow", "skip": "yellow"}
 _PRINTED_LINES = 3

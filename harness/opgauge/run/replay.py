@@ -17,7 +17,7 @@ from opgauge.dtypes import DTYPES, Array, name_of
 from opgauge.errors import SetupError
 from opgauge.files import write_atomically
 from opgauge.judge.reference import Reference, as_references
-from opgauge.run.session import Examiner
+from opgauge.run.examiner import Examiner
 from opgauge.spec.document import parse
 from opgauge.spec.overrides import Override, apply_overrides
 from opgauge.spec.reader import read_spec

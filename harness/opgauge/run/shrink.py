@@ -7,8 +7,8 @@ from dataclasses import replace
 from opgauge.cases.trial import Trial
 from opgauge.errors import SetupError
 from opgauge.judge.verdict import Fault
+from opgauge.run.examiner import Examiner
 from opgauge.run.sandbox import Sandbox
-from opgauge.run.session import Examiner
 from opgauge.spec.model import Operation
 
 _SHORTEST_WAIT = 1.0  # seconds: a smaller input that hangs must not cost a whole timeout

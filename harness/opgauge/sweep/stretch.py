@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from opgauge.cases.trial import Trial
 from opgauge.dtypes import DTYPES, show
 from opgauge.plugins import Source
+from opgauge.run.examiner import Examiner
 from opgauge.run.executor import Observation
-from opgauge.run.session import Examiner, Session, Unit
+from opgauge.run.session import Session, Unit
 from opgauge.sweep.inputs import as_input, value_at, values_at
 from opgauge.sweep.tally import Block, Tally
 

@@ -1,0 +1,92 @@
+"""Reads a spec's case groups, and multiplies each out into choices."""
+
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from opgauge.cases.families import FAMILIES, Choice, float_inputs
+from opgauge.cases.settings import Axis, SettingsReader, multiply
+from opgauge.spec.document import Node
+from opgauge.spec.grammar import Expression, expression, integer
+from opgauge.spec.model import Operation, PerDType
+from opgauge.spec.reader import read_per_dtype
+
+GATES = ("min_snr_bits", "max_weighted_l1", "max_sign_flips", "max_rounded_to_zero")
+_DEFAULT_SIZE = 5
+_GROUP_KEYS = ("why", "use", "along", "into", "turns", "where", "gates", "suite", "sample")
+
+
+@dataclass
+class Group:
+    name: str
+    node: Node
+    axes: dict[str, Axis]
+    why: str = ""
+    suite: str = "default"
+    turns: list[str] = field(default_factory=list)
+    where: Expression | None = None
+    gates: Mapping[str, Mapping[str, PerDType]] = field(default_factory=dict)
+    sample: Mapping[str, int] = field(default_factory=dict)
+    refusal: str | None = None
+
+
+class GroupReader:
+    def __init__(self, op: Operation) -> None:
+        self.op = op
+        self.settings = reader = SettingsReader(op)
+        self.base = Choice(dict.fromkeys(reader.sizes, _DEFAULT_SIZE) | dict.fromkeys(reader.dims, (3,)))
+        if defaults := op.document.mapping().get("defaults"):
+            chosen, *others = multiply([*reader.axes(defaults.fields((), reader.keys)).values()], defaults)
+            if others:
+                raise defaults.error("each default is one value; lists belong in the cases")
+            self.base |= Choice(chosen.settings)
+        # A group covers every dtype and every value of an enumeration, unless it says otherwise.
+        enumerations = {a.name: a.values for a in op.attributes.values() if a.values} | dict(op.dtypes)
+        self.enumerations = {
+            name: [(Choice.named if len(values) > 1 else Choice)({name: value}) for value in values]
+            for name, values in enumerations.items()
+        }
+
+    def read(self, node: Node, suite: str = "default") -> Group:
+        op, reader = self.op, self.settings
+        fields = node.fields((), [*reader.keys, *_GROUP_KEYS])
+
+        def names(key: str, what: str, known: Iterable[str]) -> list[str]:
+            return [item.choice(what, [*known]) for item in fields[key].items()] if key in fields else []
+
+        group = Group(node.key, node, reader.axes({k: v for k, v in fields.items() if k not in _GROUP_KEYS}))
+        along = names("along", "size", [*reader.sizes, *reader.dims, *op.attributes])
+        into = names("into", "input", reader.inputs) or float_inputs(op)
+        families = names("use", "family", FAMILIES) or [name for name in FAMILIES if name == node.key]
+        for name in families:
+            group.axes[f"use {name}"] = list(FAMILIES[name](op, along, into))
+            if not group.axes[f"use {name}"]:
+                raise node.error(f"the family {name!r} has nothing to vary; does it need 'along' or 'into'?")
+        for key in ("along", "into"):
+            if key in fields and not families:
+                raise fields[key].error(f"only a family takes this; add 'use' with one of: {', '.join(FAMILIES)}")
+        group.why = fields["why"].text() if "why" in fields else " ".join(FAMILIES[n].__doc__ or "" for n in families)
+        group.suite = fields["suite"].require_name(fields["suite"].text()) if "suite" in fields else suite
+        group.turns = names("turns", "list", dict.fromkeys([*group.axes, *self.enumerations]))
+        if "where" in fields:
+            group.where = expression(fields["where"], [*reader.sizes, *reader.dims, *op.attributes, *op.dtypes])
+        if "gates" in fields:
+            group.gates = {
+                output: {gate: read_per_dtype(n, op.case_dtypes) for gate, n in gates.fields((), GATES).items()}
+                for output, gates in fields["gates"].fields((), [output.name for output in op.outputs]).items()
+            }
+        if "sample" in fields:
+            shared = [size for size in reader.sizes if all(size in map(str, output.shape) for output in op.outputs)]
+            group.sample = {size: integer(count, 1) for size, count in fields["sample"].fields((), shared).items()}
+        return group
+
+    def choices(self, group: Group) -> Iterator[Choice]:
+        own = {name: axis for name, axis in group.axes.items() if name not in group.turns}
+        for chosen in multiply([*own.values()], group.node):
+            rest = {n: axis for n, axis in self.enumerations.items() if n not in chosen.settings}
+            rest |= {name: group.axes[name] for name in group.turns if name in group.axes}
+            for choice in multiply([[chosen], *(a for n, a in rest.items() if n not in group.turns)], group.node):
+                for name in sorted(rest.keys() & group.turns):
+                    # By a hash, not a count, so that a new case doesn't rename those after it.
+                    choice |= rest[name][zlib.crc32(repr(choice.labels).encode()) % len(rest[name])]
+                yield self.base | choice
