@@ -240,3 +240,10 @@ def test_tls(project, tmp_path_factory):
         assert cluster.address.startswith("tls://127.0.0.1:")
         assert statuses(project.run(*options, env=environment)) == {"pass": 12}
         assert "can't reach a Dask scheduler" in project.command("run", *options, status=2)
+
+
+@pytest.mark.parametrize("address", ["", "127.0.0.1", "udp://127.0.0.1:1"])
+def test_a_malformed_address(project, address):
+    require(importlib.util.find_spec("distributed"), "Dask")
+    [line] = project.command("run", "--scheduler", address, status=2).splitlines()
+    assert "needs an address such as" in line

@@ -9,12 +9,14 @@ import pickle
 import secrets
 import threading
 import time
+import warnings
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import distributed
+import numpy as np
 
 from opgauge.cluster import outpost, parcel
 from opgauge.cluster.outpost import Gone, Job, Survey
@@ -51,8 +53,11 @@ class Cluster:
         self._threads: dict[str, int] = {}
         self._lock, self._refreshed, self._closed = threading.Lock(), 0.0, False
         logging.getLogger("distributed").setLevel(logging.CRITICAL)  # we report what matters, once
-        if not address.strip():  # Dask would start a cluster of its own
-            raise SetupError("--scheduler needs an address, such as tls://host:8786")
+        warnings.filterwarnings("ignore", "Mismatched versions")
+        try:
+            distributed.comm.get_address_host_port(address)  # a client with a bad address is slow to close
+        except (ValueError, NotImplementedError) as error:
+            raise SetupError(f"--scheduler needs an address such as tls://host:8786: {error}") from None
         try:
             self._client = distributed.Client(address, timeout=PATIENCE // 3, set_as_default=False, name="opgauge")
         except (OSError, ValueError, TypeError, RuntimeError) as error:
@@ -155,8 +160,7 @@ class Cluster:
             tasks = [self._submit([address], outpost.settle, self.run, self._code, self._job) for address in joining]
             for address, task in zip(joining, tasks, strict=True):
                 try:
-                    survey = self._answer(task, [address])
-                    self.machines[survey.name], self._members[address] = survey, (survey, task)
+                    self._admit(address, self._answer(task, [address]), task)
                 except Gone:
                     continue
                 except ClusterLost:
@@ -165,6 +169,11 @@ class Cluster:
                     self.notices.append(f"the worker {address} is left out: {error}")
                     self._members[address] = None, None
             self._refreshed = time.monotonic()
+
+    def _admit(self, address: str, survey: Survey, task: Any) -> None:
+        self.machines[survey.name], self._members[address] = survey, (survey, task)
+        if survey.facts["numpy"] != np.__version__:
+            self.notices.append(f"{survey.name} has NumPy {survey.facts['numpy']}, which may draw other inputs")
 
     def _present(self) -> dict[str, int]:
         with self._connected():

@@ -56,7 +56,8 @@ def _row(sweep: Sweep, result: Result) -> list[Cell]:
     counts = [f"{count:,}" for count in (tally.judged, tally.failed, tally.flushed)]
     largest = [f"{tally.largest.ulps:.3g}", _input(sweep, tally.largest.position)] if tally.largest else ["-", "-"]
     scores = [share_text(tally.share), figure(tally.stats.snr_bits, ".1f", "exact")] if tally.judged else ["-", "-"]
-    return [*names, (result.status, STYLES[result.status]), *counts, *largest, *scores]
+    verdict = "cut short" if result.status == "skip" and not tally.skip else result.status
+    return [*names, (verdict, STYLES[result.status]), *counts, *largest, *scores]
 
 
 def _show_failures(sweep: Sweep, result: Result) -> None:
