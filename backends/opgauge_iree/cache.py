@@ -44,7 +44,8 @@ def unseal(stored: bytes) -> bytes | None:
 
 
 def compiled(target: Target, program: Program) -> bytes:
-    flags = [*target.flags, "--verify=false"]  # the builder has verified it; after each pass too takes a fifth longer
+    # The builder has verified it, and it is already in dispatches. Each of these saves a tenth of the time or more.
+    flags = [*target.flags, "--verify=false", "--compile-from=flow"]
     return cached(target, program.name, lambda: compile_module(target.module(program), flags))
 
 

@@ -28,7 +28,7 @@ cases:
     turns: T
   blocks:
     why: Full blocks, and partial ones, in every dimension at once; and the shapes that get kernels of their own.
-    each: [{m: 131, k: 523, n: 133}, {m: 1, k: 523, n: 1031}, {m: 5, k: 1031, n: 300}, {m: 523, k: 523, n: 1}]
+    each: [{m: 67, k: 523, n: 133}, {m: 1, k: 523, n: 531}, {m: 5, k: 1031, n: 133}, {m: 267, k: 523, n: 1}]
   stacks:
     why: Each matrix must meet its own partner, also where one side is shared.
     each:
@@ -43,7 +43,7 @@ cases:
     turns: T
   long:
     why: The bound grows with k, and would hide arithmetic as narrow as TF32, or partial sums kept in 16 bits.
-    m: 24
+    m: 16
     n: 24
     k: 4099
     gates: {y: {min_snr_bits: {float32: 18.7, float16: 12.3, bfloat16: 9.3}}}

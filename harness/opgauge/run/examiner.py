@@ -25,6 +25,7 @@ class Examiner:
             for size, count in trial.sample.items()
             if count < scope[size]
         }
+        self._latest: tuple[list[bytes], Verdict] | None = None
         self.refusals = op.refusals_of(scope)
         self.invalid = [rule for rule in self.refusals if rule.verdict == "invalid"]
 
@@ -38,7 +39,10 @@ class Examiner:
     def judge(self, outputs: Sequence[Array]) -> Verdict:
         for size, positions in self._sampled.items():
             outputs = [o.take(array, size, positions) for o, array in zip(self.op.outputs, outputs, strict=True)]
-        return self.expectation.judge(outputs)
+        content = [array.tobytes() for array in outputs]
+        if not self._latest or self._latest[0] != content:  # right kernels often agree to the bit
+            self._latest = content, self.expectation.judge(outputs)
+        return self._latest[1]
 
     def verdict(self, seen: Observation) -> Verdict:
         if seen.refusal:
