@@ -51,7 +51,8 @@ def leaky(**changed):
     return usual | {"negative_slope": 0.5, "output_min": 0, "output_max": 255} | changed
 
 
-# The smallest inputs of docs/findings.md: the call, the library's first value, and the right one.
+# The smallest inputs of docs/findings.md: the call, the library's first value (None if that depends
+# on the CPU), and the right one.
 FINDINGS = [
     ("faiss", "pairwise_distance", [f32([10000]), f32([10001])], {"metric": "l2"}, 0, 1),
     (
@@ -89,8 +90,8 @@ def test_findings(backend, name, inputs, attributes, gives, right):
         result = opgauge.kernel(of, name)(*inputs, **attributes)
         return result if isinstance(result, tuple) else [result]
 
-    assert outputs("numpy")[0].flat[0] == pytest.approx(right, rel=1e-4, nan_ok=True)
+    assert float(outputs("numpy")[0].flat[0]) == pytest.approx(right, rel=1e-4, nan_ok=True)
     need(backend)
     op, theirs = operations()[name], outputs(backend)
     assert Expectation(op, inputs, op.complete(attributes), {}).judge(theirs).fault
-    assert theirs[0].flat[0] == pytest.approx(gives, rel=1e-4)
+    assert gives is None or float(theirs[0].flat[0]) == pytest.approx(gives, rel=1e-4)

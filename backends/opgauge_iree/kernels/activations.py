@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable
 
-from opgauge_iree.ir import functions
-from opgauge_iree.ir.functions import exp_minus, gaussian
+from opgauge_iree.ir import exponential
+from opgauge_iree.ir.exponential import LOG2_E, exp_minus, raised_exp2, raised_exp_minus
 from opgauge_iree.ir.task import Buffer, Task
-from opgauge_iree.ir.values import Value, at_most, maximum, quotient, select
+from opgauge_iree.ir.values import Value, at_least, at_most, maximum, quotient, select
 from opgauge_iree.plan import Plan, Slot
 
 # Minimax fits: Φ(−a)·e^(a²/2) on [0, 14.5], to a relative 4.3e-7; and tanh(a) / a on [0, 9], in a², to 2.2e-8.
@@ -15,7 +15,7 @@ _TAIL_UNDER = (1, 1.52156615, 0.952997863, 0.299135685, 0.0426254384)
 _TANH_OVER = (1, 0.133839786, 0.00349899335, 2.06612167e-05, 1.34197613e-08)
 _TANH_UNDER = (1, 0.46717298, 0.0258901957, 0.000329103379, 7.8047043e-07)
 _HEADROOM = 32  # bits
-_SLOPE = 2 * math.sqrt(2 / math.pi)
+_SLOPE = -2 * math.sqrt(2 / math.pi) * LOG2_E  # (1 + tanh z) / 2 is the sigmoid of 2z
 
 
 def exp(plan: Plan, x: Slot, y: Slot) -> None:
@@ -47,45 +47,50 @@ def _map(task: Task, x: Buffer, y: Buffer, rows: Value, n: Value, *, function: s
         strip.store(y, _FUNCTIONS[function](task, strip.load(x)))
 
 
-def _tanh(x: Value) -> Value:
-    size = at_most(abs(x), 11)  # where the fit has passed 1
-    square = size * size
-    result = at_most(size * quotient(square, _TANH_OVER, _TANH_UNDER), 1)
-    return (result.bitcast("i32") | (x.bitcast("i32") & 0x80000000)).bitcast("f32")
+def _tanh(task: Task, x: Value) -> Value:
+    square = at_most(x * x, 11**2)  # where the fit has passed 1, and from there the result only grows
+    return at_most(at_least(x * quotient(square, _TANH_OVER, _TANH_UNDER), -1), 1)
 
 
-def _sigmoid(x: Value) -> Value:
-    small = exp_minus(abs(x))
+def _sigmoid(task: Task, x: Value) -> Value:
+    small = exp_minus(task, abs(x))
     return select(x.bitcast("i32") < 0, small, 1) / (1 + small)
 
 
-def _gated(task: Task, x: Value, end: float, tail: Callable[[Value], Value]) -> Value:
-    """x·F(x) for a symmetric distribution F is max(x, 0) − a·F(−a), with a = |x|. Past `end` that product is 0.
+def _gated(task: Task, x: Value, size: Value, tail: Value) -> Value:
+    """x·F(x) for a symmetric distribution F is max(x, 0) − a·F(−a), with a = |x|, held where that product is 0.
 
-    The tail comes with headroom, since it would be flushed while its product with a is still normal.
+    The tail F(−a) comes with headroom, since it would be flushed while its product with a is still normal.
     """
-    size = at_most(abs(x), end)
-    return maximum(x, 0) - task.as_written(size * tail(size)) * 2.0**-_HEADROOM
+    return maximum(x, 0) - task.as_written(size * tail) * 2.0**-_HEADROOM
 
 
-def _logistic_tail(size: Value) -> Value:
-    raised = exp_minus(size, _HEADROOM)
+def _logistic(raised: Value) -> Value:
     return raised / (raised * 2.0**-_HEADROOM + 1)
 
 
-def _tanh_tail(size: Value) -> Value:
-    return _logistic_tail(size * (size * size * (0.044715 * _SLOPE) + _SLOPE))
+def _silu(task: Task, x: Value) -> Value:
+    size = at_most(abs(x), 110)
+    return _gated(task, x, size, _logistic(raised_exp_minus(task, size, _HEADROOM)))
 
 
-def _gaussian_tail(size: Value) -> Value:
-    return gaussian(size, _HEADROOM) * quotient(size, _TAIL_OVER, _TAIL_UNDER)
+def _gelu_by_tanh(task: Task, x: Value) -> Value:
+    size = at_most(abs(x), 10.91)
+    exponent = size * (size * size * (0.044715 * _SLOPE) + _SLOPE)
+    return _gated(task, x, size, _logistic(raised_exp2(task, exponent, _HEADROOM)))
+
+
+def _gelu_by_erfc(task: Task, x: Value) -> Value:
+    size = at_most(abs(x), 14.84)
+    gaussian = raised_exp2(task, size * (size * (-LOG2_E / 2)), _HEADROOM)
+    return _gated(task, x, size, gaussian * quotient(size, _TAIL_OVER, _TAIL_UNDER))
 
 
 _FUNCTIONS: dict[str, Callable[[Task, Value], Value]] = {
-    "exp": lambda task, x: functions.exp(x),
-    "tanh": lambda task, x: _tanh(x),
-    "sigmoid": lambda task, x: _sigmoid(x),
-    "silu": lambda task, x: _gated(task, x, 110, _logistic_tail),
-    "gelu_by_erfc": lambda task, x: _gated(task, x, 14.7, _gaussian_tail),
-    "gelu_by_tanh": lambda task, x: _gated(task, x, 12, _tanh_tail),
+    "exp": exponential.exp,
+    "tanh": _tanh,
+    "sigmoid": _sigmoid,
+    "silu": _silu,
+    "gelu_by_erfc": _gelu_by_erfc,
+    "gelu_by_tanh": _gelu_by_tanh,
 }

@@ -5,7 +5,8 @@ import operator
 from typing import Any
 
 from opgauge_iree.ir.control import Variable
-from opgauge_iree.ir.functions import exp_minus, log
+from opgauge_iree.ir.exponential import exp_minus
+from opgauge_iree.ir.functions import log
 from opgauge_iree.ir.task import Buffer, Task
 from opgauge_iree.ir.values import Value, maximum
 from opgauge_iree.kernels.axis import Axis, Step, Walk, walks
@@ -30,8 +31,8 @@ def _largest(task: Task, walk: Walk, x: Buffer) -> Value:
     return walk.reduce(largest, maximum)
 
 
-def _term(step: Step, x: Buffer, largest: Value) -> Value:
-    return exp_minus(largest - step.load(x))
+def _term(task: Task, step: Step, x: Buffer, largest: Value) -> Value:
+    return exp_minus(task, largest - step.load(x))
 
 
 def _sum(task: Task, walk: Walk, x: Buffer, y: Buffer, largest: Value, memo: Buffer | None) -> Value:
@@ -40,7 +41,7 @@ def _sum(task: Task, walk: Walk, x: Buffer, y: Buffer, largest: Value, memo: Buf
     for step in walk.once():
         task.prefetch(step.place(y))
         task.prefetch(step.place(x, upcoming=True))
-        total += walk.keep(step, term := _term(step, x, largest), 0)
+        total += walk.keep(step, term := _term(task, step, x, largest), 0)
         if memo:
             step.remember(memo, term)
     return walk.reduce(total, operator.add)
@@ -51,7 +52,7 @@ def _softmax(task: Task, x: Buffer, y: Buffer, memo: Buffer | None, *axis: Any) 
         largest = _largest(task, walk, x)
         factor = 1 / _sum(task, walk, x, y, largest, memo)
         for step in walk.covering():
-            step.store(y, (step.recall(memo) if memo else _term(step, x, largest)) * factor)
+            step.store(y, (step.recall(memo) if memo else _term(task, step, x, largest)) * factor)
 
 
 def _log_softmax(task: Task, x: Buffer, y: Buffer, *axis: Any) -> None:
