@@ -41,6 +41,6 @@ def raised_exp_minus(task: Task, x: Value, headroom: int) -> Value:
 
 
 def raised_exp2(task: Task, x: Value, headroom: int) -> Value:
-    """2^(x + headroom), for a sum from −127 to 127."""
+    """2^(x + headroom), for a sum from −127, which gives 0, to 128, which gives infinity."""
     n, bits = _nearest(task, x, 127 + headroom)
     return polynomial(x - n, [c * _LN_2**i for i, c in enumerate(_EXP)]) * _two_to(bits)

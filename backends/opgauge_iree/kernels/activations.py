@@ -1,4 +1,4 @@
-"""Elementwise functions of floats. None cancels, and only exp can overflow."""
+"""Elementwise functions of floats. None cancels."""
 
 import math
 from collections.abc import Callable
@@ -65,19 +65,16 @@ def _gated(task: Task, x: Value, size: Value, tail: Value) -> Value:
     return maximum(x, 0) - task.as_written(size * tail) * 2.0**-_HEADROOM
 
 
-def _logistic(raised: Value) -> Value:
-    return raised / (raised * 2.0**-_HEADROOM + 1)
-
-
 def _silu(task: Task, x: Value) -> Value:
     size = at_most(abs(x), 110)
-    return _gated(task, x, size, _logistic(raised_exp_minus(task, size, _HEADROOM)))
+    raised = raised_exp_minus(task, size, _HEADROOM)
+    return _gated(task, x, size, raised / (raised * 2.0**-_HEADROOM + 1))
 
 
 def _gelu_by_tanh(task: Task, x: Value) -> Value:
-    size = at_most(abs(x), 10.91)
-    exponent = size * (size * size * (0.044715 * _SLOPE) + _SLOPE)
-    return _gated(task, x, size, _logistic(raised_exp2(task, exponent, _HEADROOM)))
+    x = at_least(x, -10.06)  # where the exponent is 128, and so the quotient 0
+    exponent = x * (x * x * (0.044715 * _SLOPE) + _SLOPE)
+    return x / (raised_exp2(task, at_least(exponent, -127), 0) + 1)
 
 
 def _gelu_by_erfc(task: Task, x: Value) -> Value:
