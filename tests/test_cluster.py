@@ -143,6 +143,17 @@ def halve(x, *, sign):
     wait_until(lambda: all(len(psutil.Process(p.pid).children()) <= 1 for p in shared.processes.values()))
 
 
+def test_a_spec_named_by_its_full_path_uses_the_workers_copies(project, shared):
+    kernel = REFERENCE.replace(":\n", ":\n    if x.itemsize == 2: raise NotImplementedError\n")
+    with_halve(project, kernel, SPEC.replace("rows: 2", "rows: 2\n    x: fill.py:ones"))
+    only_copies = f"import os\nassert 'CALLS' not in os.environ or not __file__.startswith({str(project.path)!r})\n"
+    project.write("specs/fill.py", only_copies + "def ones(rng, shape, dtype):\n    return 1.0")
+    options = "--specs", project.path / "specs", "-b", "mine.py", "--scheduler", shared.address
+    assert statuses(project.run(*options)) == {"pass": 6, "skip": 6}
+    project.write("specs/halve_reference.py", "def halve(x, *, sign):\n    return 1 / 0")
+    assert f"error: {project.path}/specs/halve.yaml:3: " in project.command("run", *options, status=2)
+
+
 def test_a_library_and_a_bundle_reach_the_workers(project, shared):
     require(shutil.which("gcc"), "a C compiler")
     shutil.copytree(EXAMPLES / "c", project.path / "c")

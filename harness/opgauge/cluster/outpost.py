@@ -70,8 +70,8 @@ def answer(function: Callable[..., Any], *arguments: Any) -> bytes:
     """What a task gives Dask: a result, or an error that the client expects, as bytes."""
     try:
         return pickle.dumps(function(*arguments), pickle.HIGHEST_PROTOCOL)
-    except SetupError as error:
-        return pickle.dumps(error)
+    except (SetupError, OSError) as error:  # the client would take an OSError for a lost connection
+        return pickle.dumps(SetupError(str(error)))
     except (Gone, WorkerLost):
         return pickle.dumps(Gone())
 
@@ -137,7 +137,10 @@ class _Outpost:
 
     def work(self, packed: bytes) -> list[Any]:
         units = parcel.unpack(packed, self.root)
-        return [replace(result, machine=self.name) for unit in units for result in self._call(perform, unit)]
+        try:
+            return [replace(result, machine=self.name) for unit in units for result in self._call(perform, unit)]
+        except SetupError as error:
+            raise SetupError(f"{self._as_sent(str(error))}\n  on {self.name}") from None
 
     def close(self) -> None:
         with self._lock:

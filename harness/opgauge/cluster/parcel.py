@@ -14,9 +14,10 @@ from typing import Any
 
 from opgauge.adapters.shared_library import MAPPING_SUFFIXES, library_of
 from opgauge.backend import Backend
-from opgauge.cases.expand import cases_of
+from opgauge.cases.expand import benchmarks_of, cases_of
 from opgauge.errors import SetupError
 from opgauge.plugins import NamedSource, Source
+from opgauge.spec.document import Place
 from opgauge.spec.functions import Function
 from opgauge.spec.model import Operation
 
@@ -57,7 +58,8 @@ def _files_in_options(source: NamedSource) -> dict[str, Path]:
 
 def _of_spec(op: Operation) -> Iterator[Path]:
     checks = [output.tolerance.check for output in op.outputs]
-    distributions = {draw.distribution for case in cases_of(op) for draw in case.draws.values() if draw}
+    cases = (*cases_of(op), *benchmarks_of(op))
+    distributions = {draw.distribution for case in cases for draw in case.draws.values() if draw}
     for function in (op.reference, *checks, *distributions):
         if isinstance(function, Function) and isinstance(function.module, Path):
             yield function.module
@@ -116,7 +118,9 @@ def pack(value: Any) -> bytes:
     """A pickle in which every path is left open."""
 
     class Packer(pickle.Pickler):
-        def persistent_id(self, item: Any) -> str | None:
+        def persistent_id(self, item: Any) -> str | tuple[str, int] | None:
+            if isinstance(item, Place) and item.file.startswith("/"):  # a spec names files from where it lies
+                return os.path.normpath(item.file), item.line
             return os.path.normpath(item.absolute()) if isinstance(item, Path) else None
 
     Packer(packed := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
@@ -125,8 +129,8 @@ def pack(value: Any) -> bytes:
 
 def unpack(packed: bytes, root: Path) -> Any:
     class Unpacker(pickle.Unpickler):
-        def persistent_load(self, path: str) -> Path:
-            return root / path.lstrip("/")
+        def persistent_load(self, id: str | tuple[str, int]) -> Path | Place:
+            return Path(f"{root}{id}") if isinstance(id, str) else Place(f"{root}{id[0]}", id[1])
 
     return Unpacker(io.BytesIO(packed)).load()
 
