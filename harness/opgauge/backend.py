@@ -51,7 +51,7 @@ class Backend:
     worth_timing = True  # if not, benchmarks include it only when it is named
     on_host = True  # whether its kernels use this machine's CPUs and memory
     expected_failures: Path | None = None  # its owner's file of known failures
-    variants: tuple[str, ...] = ()  # the values of its option `variant`, which an audit tries one by one
+    variants: Mapping[str, Sequence[str]] = {}  # for each operation, the values of `variant` that an audit tries
 
     def configure(self, options: Mapping[str, str]) -> "Backend":
         """This backend with the options of `NAME:key=value,...`."""

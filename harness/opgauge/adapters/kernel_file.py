@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import itertools
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -44,11 +45,14 @@ def load_kernel_file(path: Path, options: Mapping[str, str]) -> Backend:
         raise SetupError(unknown("option of a kernel file", key, ["variant", "device"]))
     device = options.get("device") or names.get(DEVICE_SETTING)
     split = [name.partition("__") for name, value in names.items() if callable(value)]
-    variants = tuple(dict.fromkeys(variant for op, _, variant in split if op and variant))
-    if "variant" in options:
-        if options["variant"] not in variants:
-            raise SetupError(unknown("variant", options["variant"], variants))
-        names = {op: names[f"{op}__{variant}"] for op, _, variant in split if variant == options["variant"]}
+    variants: dict[str, list[str]] = {}
+    for op, _, variant in split:
+        if op and variant:
+            variants.setdefault(op, []).append(variant)
+    if (chosen := options.get("variant")) is not None:
+        names = {op: names[f"{op}__{chosen}"] for op in variants if chosen in variants[op]}
+        if not names:
+            raise SetupError(unknown("variant", chosen, [*dict.fromkeys(itertools.chain(*variants.values()))]))
     backend = TensorBackend(path.stem, names, str(device)) if device else FunctionBackend(path.stem, names)
     backend.variants = variants
     return backend

@@ -74,7 +74,8 @@ class Executor:
             backend = self.backend
             path = backend.expected_failures
             known = KnownFailures(str(path), read_bytes(Path(path))) if path else None
-            return Description(None, str(backend.device()), names, known, backend.variants, backend.worth_timing)
+            variants = tuple(dict.fromkeys(variant for op in ops for variant in backend.variants.get(op.name, ())))
+            return Description(None, str(backend.device()), names, known, variants, backend.worth_timing)
         except SetupError as error:
             return Description(str(error))
         except (Exception, SystemExit) as error:
