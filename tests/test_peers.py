@@ -60,7 +60,7 @@ FINDINGS = [
         "knn",
         [np.full((1000, 128), 10000, "f4"), np.full((1, 128), 10001, "f4")],
         {"metric": "l2", "k": 1},
-        0,
+        None,
         128,
     ),
     ("faiss", "l2_normalize", [f32(1, np.nan)], {"axis": 0}, 1, np.nan),
