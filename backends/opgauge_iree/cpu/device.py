@@ -20,6 +20,7 @@ from opgauge_iree.target import Binaries, Device
 
 _ALIGNMENT = 64
 _POLLS = 500
+_SPIN_MICROSECONDS = 100  # of an idle helper before it sleeps, which saves a call that follows at once 20 µs
 _KEPT_SCRATCH_BYTES = 64 << 20
 _pointer_at = ctypes.c_size_t.from_address
 _DATA_FIELD = object.__basicsize__  # NumPy's ABI puts an array's data pointer right after the object's header
@@ -49,7 +50,7 @@ def _scratch(size: int) -> Array:
 @functools.cache
 def _runtime(workers: int, process: int) -> tuple[Runtime, Any]:
     """A pool, or with no workers the calling thread; and the anchor for dispatches. A fork needs a new pool."""
-    rt.flags.parse_flags(f"--task_topology_group_count={workers}")
+    rt.flags.parse_flags(f"--task_topology_group_count={workers}", f"--task_worker_spin_us={_SPIN_MICROSECONDS}")
     driver = rt._binding.create_hal_driver("local-task" if workers else "local-sync")  # not the cached one
     runtime = Runtime(driver.create_default_device(), shares_memory=True)
     return runtime, runtime.allocate(_ALIGNMENT).ref
