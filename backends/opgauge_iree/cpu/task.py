@@ -7,7 +7,7 @@ from opgauge_iree.cpu.byte_table import byte_table
 from opgauge_iree.cpu.isa import Isa
 from opgauge_iree.ir.control import Variable, branches, loop, when
 from opgauge_iree.ir.task import Buffer, Merge, Strip, Task
-from opgauge_iree.ir.values import INDEX, Operand, Value, as_value, constant, minimum, shuffle
+from opgauge_iree.ir.values import INDEX, Operand, Value, as_value, constant, minimum, select, shuffle
 
 PIECE = 1 << 14
 MOST_LANES = 64
@@ -76,23 +76,20 @@ class CpuTask(Task):
             yield CpuStrip(stop - tail, self.lanes, tail)
 
     def covering(self, stop: Value, start: Value | int = 0) -> Iterator[Strip]:
-        for _ in self._widest_within(stop, sorted({self.lanes, self.lanes // 4 or 1, min(self.lanes, 4), 1})):
-            for position in loop(start, stop, self.lanes):
-                yield CpuStrip(minimum(position, stop - self.lanes), self.lanes, None)
+        usual, done = self.lanes, Variable(as_value(start, INDEX))
+        for lanes in sorted({usual, usual // 4 or 1, min(usual, 4), 1}, reverse=True):
+            self.lanes, rest = lanes, usual // 4 if lanes == usual else 0  # which one narrow strip does faster
+            for position in loop(done.get(), select(stop >= lanes, stop - rest, 0), lanes):
+                yield CpuStrip(minimum(position, stop - lanes), lanes, None)
+                done.set(position + lanes)
+        self.lanes = usual
 
     def fitted(self, length: Value) -> Iterator[None]:
-        return self._widest_within(length, [max(self.lanes // 4, 2), self.lanes])
-
-    def _widest_within(self, length: Value, widths: Sequence[int]) -> Iterator[None]:
-        """Record the body once for each of the ascending `widths`. The widest that fits runs, or else the first."""
         usual = self.lanes
-        for fits in branches(length >= widths[-1]) if len(widths) > 1 else [True]:
-            if fits:
-                self.lanes = widths[-1]
-                yield
-                self.lanes = usual
-            else:
-                yield from self._widest_within(length, widths[:-1])
+        for fits in branches(length >= usual):
+            self.lanes = usual if fits else max(usual // 4, 2)
+            yield
+        self.lanes = usual
 
     def varying(self, value: Operand, element: str = "f32") -> Value:
         return as_value(value, element, self.lanes)

@@ -3,10 +3,11 @@
 import math
 
 from opgauge_iree.ir.task import Task
-from opgauge_iree.ir.values import Value, at_least, at_most, polynomial
+from opgauge_iree.ir.values import Value, at_least, at_most, monic, polynomial
 
-LOG2_E = math.log2(math.e)
+_LOG2_E = math.log2(math.e)
 _LN_2 = math.log(2)
+_HEADROOM = 32  # bits
 _EXP = (1, 0.999999702, 0.499991477, 0.166676372, 0.0418980978, 0.00829028338)  # on |r| ≤ ½·ln 2, to 9.2e-8
 
 
@@ -24,23 +25,24 @@ def _two_to(biased: Value) -> Value:
 
 def exp(task: Task, x: Value) -> Value:
     x = at_most(at_least(x, -104), 89)
-    n, bits = _nearest(task, x * LOG2_E, 2 * 127)
+    n, bits = _nearest(task, x * _LOG2_E, 2 * 127)
     half = bits >> 1  # 2^n itself may be out of range while the result isn't
     return task.as_written(polynomial(x - n * _LN_2, _EXP) * _two_to(half)) * _two_to(bits - half)
 
 
 def exp_minus(task: Task, x: Value) -> Value:
     """e^−x for x ≥ 0. Subnormal results may be 0."""
-    return raised_exp_minus(task, at_most(x, 127 * _LN_2), 0)
-
-
-def raised_exp_minus(task: Task, x: Value, headroom: int) -> Value:
-    """e^−x·2^headroom, for x from 0 to (127 + headroom)·ln 2."""
-    n, bits = _nearest(task, x * -LOG2_E, 127 + headroom)
+    x = at_most(x, 127 * _LN_2)
+    n, bits = _nearest(task, x * -_LOG2_E, 127)
     return polynomial(n * -_LN_2 - x, _EXP) * _two_to(bits)
 
 
-def raised_exp2(task: Task, x: Value, headroom: int) -> Value:
-    """2^(x + headroom), for a sum from −127, which gives 0, to 128, which gives infinity."""
-    n, bits = _nearest(task, x, 127 + headroom)
-    return polynomial(x - n, [c * _LN_2**i for i, c in enumerate(_EXP)]) * _two_to(bits)
+def decay(task: Task, x: Value, rate: float) -> tuple[Value, float]:
+    """e^(−rate·x) from 1 down to 2^−160, as a value that stays normal, and the constant that it must be multiplied by.
+
+    A NaN may be lost.
+    """
+    n, bits = _nearest(task, x * (-rate * _LOG2_E), _HEADROOM)
+    series = [c * rate**i for i, c in enumerate(_EXP)]
+    rest = monic(n * (-_LN_2 / rate) - x, series)
+    return (rest.bitcast("i32") + (bits << 23)).bitcast("f32"), series[-1] * 2.0**-_HEADROOM

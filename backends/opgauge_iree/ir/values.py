@@ -196,5 +196,6 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return functools.reduce(lambda total, c: total * x + c, reversed(lower), x * highest + next_highest)
 
 
-def quotient(x: Value, over: Sequence[float], under: Sequence[float]) -> Value:
-    return polynomial(x, over) / polynomial(x, under)
+def monic(x: Value, coefficients: Sequence[float]) -> Value:
+    """The polynomial over its highest coefficient, which saves a multiplication."""
+    return polynomial(x, [c / coefficients[-1] for c in coefficients])

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 
 from opgauge_iree.ir import exponential
-from opgauge_iree.ir.exponential import LOG2_E, exp_minus, raised_exp2, raised_exp_minus
+from opgauge_iree.ir.exponential import decay, exp_minus
 from opgauge_iree.ir.task import Buffer, Task
-from opgauge_iree.ir.values import Value, at_least, at_most, maximum, quotient, select
+from opgauge_iree.ir.values import Value, at_least, at_most, maximum, monic, polynomial, select
 from opgauge_iree.plan import Plan, Slot
 
 # Minimax fits: Φ(−a)·e^(a²/2) on [0, 14.5], to a relative 4.3e-7; and tanh(a) / a on [0, 9], in a², to 2.2e-8.
@@ -14,8 +14,7 @@ _TAIL_OVER = (0.5, 0.361847579, 0.119417533, 0.0170031507)
 _TAIL_UNDER = (1, 1.52156615, 0.952997863, 0.299135685, 0.0426254384)
 _TANH_OVER = (1, 0.133839786, 0.00349899335, 2.06612167e-05, 1.34197613e-08)
 _TANH_UNDER = (1, 0.46717298, 0.0258901957, 0.000329103379, 7.8047043e-07)
-_HEADROOM = 32  # bits
-_SLOPE = -2 * math.sqrt(2 / math.pi) * LOG2_E  # (1 + tanh z) / 2 is the sigmoid of 2z
+_CUBIC = 0.044715
 
 
 def exp(plan: Plan, x: Slot, y: Slot) -> None:
@@ -49,7 +48,8 @@ def _map(task: Task, x: Buffer, y: Buffer, rows: Value, n: Value, *, function: s
 
 def _tanh(task: Task, x: Value) -> Value:
     square = at_most(x * x, 11**2)  # where the fit has passed 1, and from there the result only grows
-    return at_most(at_least(x * quotient(square, _TANH_OVER, _TANH_UNDER), -1), 1)
+    ratio = polynomial(square, [c / _TANH_UNDER[-1] for c in _TANH_OVER]) / monic(square, _TANH_UNDER)
+    return at_most(at_least(x * ratio, -1), 1)
 
 
 def _sigmoid(task: Task, x: Value) -> Value:
@@ -57,30 +57,35 @@ def _sigmoid(task: Task, x: Value) -> Value:
     return select(x.bitcast("i32") < 0, small, 1) / (1 + small)
 
 
-def _gated(task: Task, x: Value, size: Value, tail: Value) -> Value:
+def _gated(task: Task, x: Value, size: Value, tail: Value, factor: float) -> Value:
     """x·F(x) for a symmetric distribution F is max(x, 0) − a·F(−a), with a = |x|, held where that product is 0.
 
-    The tail F(−a) comes with headroom, since it would be flushed while its product with a is still normal.
+    F(−a) is tail·factor. The factor comes last, since F(−a) would be flushed while its product with a is still normal.
     """
-    return maximum(x, 0) - task.as_written(size * tail) * 2.0**-_HEADROOM
+    return maximum(x, 0) - task.as_written(size * tail) * factor
+
+
+def _logistic(decayed: Value, factor: float) -> tuple[Value, float]:
+    return decayed / (decayed * factor + 1), factor
 
 
 def _silu(task: Task, x: Value) -> Value:
     size = at_most(abs(x), 110)
-    raised = raised_exp_minus(task, size, _HEADROOM)
-    return _gated(task, x, size, raised / (raised * 2.0**-_HEADROOM + 1))
+    return _gated(task, x, size, *_logistic(*decay(task, size, 1)))
 
 
 def _gelu_by_tanh(task: Task, x: Value) -> Value:
-    x = at_least(x, -10.06)  # where the exponent is 128, and so the quotient 0
-    exponent = x * (x * x * (0.044715 * _SLOPE) + _SLOPE)
-    return x / (raised_exp2(task, at_least(exponent, -127), 0) + 1)
+    """(1 + tanh z) / 2 is the sigmoid of 2z."""
+    size = at_most(abs(x), 10.91)
+    cubic = size * (size * size + 1 / _CUBIC)
+    return _gated(task, x, size, *_logistic(*decay(task, cubic, 2 * math.sqrt(2 / math.pi) * _CUBIC)))
 
 
 def _gelu_by_erfc(task: Task, x: Value) -> Value:
     size = at_most(abs(x), 14.84)
-    gaussian = raised_exp2(task, size * (size * (-LOG2_E / 2)), _HEADROOM)
-    return _gated(task, x, size, gaussian * quotient(size, _TAIL_OVER, _TAIL_UNDER))
+    gaussian, factor = decay(task, size * size, 0.5)
+    ratio = monic(size, _TAIL_OVER) / monic(size, _TAIL_UNDER)
+    return _gated(task, x, size, gaussian * ratio, factor * _TAIL_OVER[-1] / _TAIL_UNDER[-1])
 
 
 _FUNCTIONS: dict[str, Callable[[Task, Value], Value]] = {
