@@ -200,7 +200,7 @@ def test_bundles_that_do_not_fit_are_refused(project):
 
 # Every program, with its tails, in a time that emulation allows. .ci/full runs the whole suite.
 SUBSET = "not (thresholds or long or large or hard_data or row_tails or sorted)"
-SUBSET += " or :66003/ and _sum or middle_thresholds and /n:513/"
+SUBSET += " or :66003/ and _sum or middle_thresholds and /n:513/ or softmax/large and /n:4099/"
 EMULATED = os.environ.get("OPGAUGE_EMULATED_CASES", SUBSET)
 
 
@@ -210,7 +210,7 @@ def test_aarch64_conforms_from_a_bundle(project):
     require(folder, "OPGAUGE_AARCH64, a folder made by .ci/aarch64-python")
     target, cases = CpuTarget(isa.ISAS["aarch64"], 2), choose_cases(operations().values())
     chosen = [case for case in cases if keyword_filter(EMULATED)(case.id)]
-    assert set(programs(target, chosen)) == set(programs(target, cases))
+    assert {p.name for p in programs(target, cases)} - {p.name for p in programs(target, chosen)} == set()
 
     install = [
         sys.executable,

@@ -12,6 +12,10 @@ failures:
     cases: ["exp/one_nan/*", "exp/whole_range/*", "exp/ends/*"]
     kinds: [wrong]
     sometimes: true
+  - reason: With AVX-512, sigmoid gives NaN for most finite inputs beyond ±6e26.
+    cases: sigmoid/whole_range/*
+    kinds: [wrong]
+    sometimes: true
   - reason: GELU computes 1 + erf, which cancels for negative inputs.
     cases: gelu/*approximate:none/*
     kinds: [wrong, inexact]
