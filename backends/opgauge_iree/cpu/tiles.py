@@ -13,7 +13,7 @@ from opgauge_iree.cpu.isa import Isa
 from opgauge_iree.cpu.task import CpuTask
 from opgauge_iree.ir.control import Variable, assign, branches, loop, when
 from opgauge_iree.ir.task import Buffer
-from opgauge_iree.ir.values import INDEX, Value, concatenate, from_elements, minimum, select, shuffle
+from opgauge_iree.ir.values import INDEX, Value, concatenate, from_elements, maximum, minimum, select, shuffle
 from opgauge_iree.kernels.metrics import Metric
 
 
@@ -61,6 +61,7 @@ class Tiling:
         self.rows, self.lanes = tile_shape(self.task.isa, self.metric)
         self.task.lanes = self.lanes
         self.stages_queries = self.queries.dtype != "float32" or self.metric.feature_count > 1
+        self.splits_last_panel = self.metric.cost == 1  # more code to compile, for the one whose peers do better
         self.panels = self.workspace
         self.staged = self.workspace + self.block * self.d * self.metric.feature_count
         self.spare = self.staged + self.rows * self.d * self.metric.feature_count  # room for one tile of distances
@@ -107,12 +108,12 @@ class Tiling:
         task.lanes = self.lanes
 
     def _measure(self, rows: Sequence[Value], group: Group, out: Buffer, stride: Value) -> None:
-        metric, lanes, d = self.metric, self.lanes, self.d
+        metric, d = self.metric, self.d
         features, width = range(metric.feature_count), group.width
         upcoming = self.vectors + (group.column + self.block) * self.vector_stride
         # Plain addresses, or the compiler keeps a counter for each and the inner loop outgrows the decoder.
         planes = [[memory.reinterpret(self._query(group, row, f), "float32") for f in features] for row in rows]
-        for start in loop(0, width, lanes):
+        for start, lanes in self._strips(width):
             states = [[Variable(self.task.varying(0)) for _ in range(metric.states)] for _ in rows]
             for row in rows:  # its stores are far apart, and each would wait for its cache line
                 self.task.prefetch(out + (row * stride + start + lanes - 1))
@@ -120,8 +121,7 @@ class Tiling:
             for k in loop(0, d):
                 self.task.prefetch(upcoming + ahead)
                 ahead += lanes * group.fetches
-                panel = self.panels + (start * d + k * lanes) * len(features)
-                b = [memory.load(panel + f * lanes, lanes) for f in features]
+                b = [memory.load(self._in_panel(start, k, f), lanes) for f in features]
                 for query, state in zip(planes, states, strict=True):
                     a = [memory.load(plane + k).splat(lanes) for plane in query]
                     assign(state, metric.step(state, a, b, self.p))
@@ -129,6 +129,25 @@ class Tiling:
             for is_whole in branches(width - start >= lanes):
                 for row, value in zip(rows, values, strict=True):
                     memory.store(out + (row * stride + start), out.narrow(value), None if is_whole else width - start)
+
+    def _strips(self, width: Value) -> Iterator[tuple[Value, int]]:
+        """The start and the lanes of each panel; then of each register in what `_panels_end` leaves."""
+        end = self._panels_end(width)
+        for start in loop(0, end, self.lanes):
+            yield start, self.lanes
+        if self.splits_last_panel:
+            self.task.use_registers(1)
+            for start in loop(end, width, self.task.lanes):
+                yield start, self.task.lanes
+            self.task.lanes = self.lanes
+
+    def _panels_end(self, width: Value) -> Value:
+        """A last panel that is half empty may be left out."""
+        return (width + (self.lanes // 2 if self.splits_last_panel else self.lanes) - 1) // self.lanes * self.lanes
+
+    def _in_panel(self, vector: Value, k: Value, feature: int) -> Buffer:
+        lane, count = vector % self.lanes, self.metric.feature_count
+        return self.panels + (((vector - lane) * self.d + k * self.lanes) * count + feature * self.lanes + lane)
 
     def _query(self, group: Group, row: Value, feature: int) -> Buffer:
         if self.stages_queries:
@@ -144,14 +163,12 @@ class Tiling:
 
     def _stage_vectors(self, first: Value, width: Value) -> None:
         """Lanes past the last vector repeat it, or are 0."""
-        lanes, d, vectors = self.lanes, self.d, self.vectors
+        d, vectors = self.d, self.vectors
         group = self.task.isa.register_bytes // 4
 
         def put(start: Value, k: Value, components: Value) -> None:
-            values = self.metric.features(components)
-            panel = self.panels + ((start - start % lanes) * d + k * lanes) * len(values)
-            for f, value in enumerate(values):
-                memory.store(panel + (f * lanes + start % lanes), value)
+            for f, value in enumerate(self.metric.features(components)):
+                memory.store(self._in_panel(start, k, f), value)
 
         for is_row_major in branches(self.component_stride.equals(1)):
             if not is_row_major:
@@ -161,7 +178,7 @@ class Tiling:
                         self.task.prefetch(component + (strip.start + _ROWS_AHEAD * self.component_stride))
                         put(strip.start, k, strip.load(component))
                 continue
-            for start in loop(0, (width + lanes - 1) // lanes * lanes, group):
+            for start in loop(0, maximum(self._panels_end(width), width), group):
                 rows = [vectors + (first + minimum(start + i, width - 1)) * self.vector_stride for i in range(group)]
                 for step in loop(0, select(d < 4, 0, d), 4):
                     k = minimum(step, d - 4)  # the last four reach back

@@ -42,6 +42,8 @@ class Step:
 class Walk(ABC):
     """One row with the lanes along it, or some columns with a lane each."""
 
+    is_short = False  # so that a load of what was just stored would wait for it
+
     @abstractmethod
     def once(self) -> Iterator[Step]:
         """Every element once."""
@@ -65,6 +67,7 @@ class _Row(Walk):
     first: Value
     n: Value
     stride: Value | None
+    is_short: bool = False
 
     def _step(self, strip: Strip) -> Step:
         return Step(strip, self.first, self.stride, self.task.id * self.n, self.n)
@@ -105,8 +108,10 @@ def walks(task: Task, count: Value, n: Value, inner: Value | None, piece: Value 
                 yield _Columns(task, strip, slab * n * inner, n, inner)
         return
     task.use_registers(4 if inner is None else 1)
+    usual = task.lanes
     for row in task.rows(count, n):
-        yield _Row(task, row * n if inner is None else row // inner * inner * n + row % inner, n, inner)
+        first = row * n if inner is None else row // inner * inner * n + row % inner
+        yield _Row(task, first, n, inner, task.lanes < usual)
 
 
 class Axis:

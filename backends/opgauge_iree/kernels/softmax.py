@@ -47,9 +47,9 @@ def _sum(task: Task, walk: Walk, x: Buffer, y: Buffer, largest: Value, memo: Buf
     return walk.reduce(total, operator.add)
 
 
-def _softmax(task: Task, x: Buffer, y: Buffer, memo: Buffer | None, *axis: Any) -> None:
+def _softmax(task: Task, x: Buffer, y: Buffer, room: Buffer | None, *axis: Any) -> None:
     for walk in walks(task, *axis):
-        largest = _largest(task, walk, x)
+        largest, memo = _largest(task, walk, x), None if walk.is_short else room
         factor = 1 / _sum(task, walk, x, y, largest, memo)
         for step in walk.covering():
             step.store(y, (step.recall(memo) if memo else _term(task, step, x, largest)) * factor)
