@@ -187,3 +187,13 @@ def test_matmul_takes_a_transposed_b_and_gaps(threads, rows):
     assert_conforms(f"iree-cpu:threads={threads}", "matmul", np.stack([a, -a]), np.stack([b, b[::-1]]))
     with pytest.raises(ValueError, match="b is not C-contiguous"):
         opgauge.kernel("iree-cpu", "matmul")(np.ascontiguousarray(a), np.stack([b.T, b.T]).swapaxes(1, 2)[..., :9])
+
+
+@pytest.mark.parametrize("k", [1, 2, 3, 4, 5, 6, 7, 129, 130])
+@pytest.mark.parametrize("order", "CF")
+def test_a_bfloat16_product_reads_nothing_stale(k, order):
+    """Components may be staged in pairs, in scratch memory that an earlier call has filled."""
+    bfloat16 = opgauge.DTYPES["bfloat16"]
+    opgauge.kernel("iree-cpu", "matmul")(np.full((9, 200), np.nan, bfloat16), np.full((200, 83), np.nan, bfloat16))
+    a, b = (RNG.standard_normal(shape).astype(bfloat16) for shape in ((9, k), (k, 83)))
+    assert_conforms("iree-cpu", "matmul", a, np.asarray(b, order=order))

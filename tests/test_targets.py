@@ -78,6 +78,19 @@ def test_kernels_use_the_vector_registers(tmp_path, name, registers):
         assert not re.search({"x86-64-v2": "%[yz]mm", "x86-64-v3": "%zmm"}.get(name, "%none"), text)
 
 
+def test_bfloat16_products_use_the_dot_product_of_pairs(tmp_path):
+    target = CpuTarget(isa.ISAS["x86-64-v4-bf16"], 2)
+    [program] = programs(target, [c for c in choose_cases([operations()["matmul"]]) if "long/bfloat16" in c.id])
+    assert "vdpbf16ps" in assembly(target, program, tmp_path, ".s").read_text()
+
+
+@pytest.mark.parametrize(("cpu", "best"), [("AMD EPYC 9654", "x86-64-v4-bf16"), ("Intel(R) Xeon(R)", "x86-64-v4-vbmi")])
+def test_the_default_target_goes_by_the_maker_too(monkeypatch, cpu, best):
+    monkeypatch.setattr(isa, "missing", lambda each: each.architecture != "x86_64")
+    monkeypatch.setattr(isa, "cpu_name", lambda: cpu)
+    assert isa.host().name == best
+
+
 def test_a_target_that_the_host_cannot_run_is_refused(project):
     foreign = next(name for name, each in isa.ISAS.items() if isa.missing(each))
     assert f"{foreign} can't run here" in project.command("run", "-b", f"iree-cpu:target={foreign}", status=2)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from opgauge_iree.cpu import memory
 from opgauge_iree.cpu.isa import Isa
 from opgauge_iree.ir.task import Buffer
-from opgauge_iree.ir.values import Value, concatenate, emit, select
+from opgauge_iree.ir.values import Value, concatenate, intrinsic, select
 
 _PSHUFB = {16: "x86.ssse3.pshuf.b.128", 32: "x86.avx2.pshuf.b", 64: "x86.avx512.pshuf.b.512"}
 
@@ -33,22 +33,17 @@ def byte_table(isa: Isa, table: Buffer) -> Callable[[Value], Value]:
     return look_up
 
 
-def _intrinsic(name: str, *operands: Value) -> Value:
-    segments = {"operandSegmentSizes": f"array<i32: {len(operands)}, 0>", "op_bundle_sizes": "array<i32>"}
-    return emit("llvm.call_intrinsic", operands, "i8", operands[0].lanes, intrin=f'"llvm.{name}"', **segments)
-
-
 def _neon(rows: list[Value], codes: Value) -> Value:
     """Each instruction covers 64 entries, and TBX leaves a lane alone when its code is outside them."""
-    result = _intrinsic("aarch64.neon.tbl4", *rows[:4], codes)
+    result = intrinsic("aarch64.neon.tbl4", *rows[:4], codes)
     for first in (4, 8, 12):
-        result = _intrinsic("aarch64.neon.tbx4", result, *rows[first : first + 4], codes - 16 * first)
+        result = intrinsic("aarch64.neon.tbx4", result, *rows[first : first + 4], codes - 16 * first)
     return result
 
 
 def _vbmi(quarters: list[Value], codes: Value) -> Value:
     """Each permutation covers 128 entries, and the top bit chooses between the two."""
-    low, high = (_intrinsic("x86.avx512.vpermi2var.qi.512", quarters[i], codes, quarters[i + 1]) for i in (0, 2))
+    low, high = (intrinsic("x86.avx512.vpermi2var.qi.512", quarters[i], codes, quarters[i + 1]) for i in (0, 2))
     return select(codes < 0, high, low)
 
 
@@ -56,7 +51,7 @@ def _pshufb(rows: list[Value], codes: Value) -> Value:
     """A shuffle covers 16 entries by the low four bits, and gives 0 where the top bit is set. So two of them
     together settle the top bit, and a tree of blends settles the three below it.
     """
-    shuffle = functools.partial(_intrinsic, _PSHUFB[codes.lanes])
+    shuffle = functools.partial(intrinsic, _PSHUFB[codes.lanes])
     flipped = codes ^ 0x80
     candidates = [shuffle(rows[i], codes) | shuffle(rows[i + 8], flipped) for i in range(8)]
     for bit in (4, 5, 6):

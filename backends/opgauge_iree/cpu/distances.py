@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from opgauge_iree.cpu import heap, memory
+from opgauge_iree.cpu.paired_tiles import PairedTiling
 from opgauge_iree.cpu.task import CpuTask
 from opgauge_iree.cpu.tiles import Range, Tiling
 from opgauge_iree.ir.control import loop
@@ -12,6 +13,11 @@ from opgauge_iree.ir.values import Value, ceil_div, minimum
 from opgauge_iree.kernels.distances import neighbour
 from opgauge_iree.kernels.matmul import pair_of
 from opgauge_iree.kernels.metrics import METRICS
+
+
+def _tiling(task: CpuTask, metric: str, workspace: Buffer, p: Value, queries: Buffer, *others: Any) -> Tiling:
+    is_paired = (metric, queries.dtype) == ("inner_product", "bfloat16") and "AVX512BF16" in task.isa.features
+    return (PairedTiling if is_paired else Tiling)(task, METRICS[metric], workspace, p, queries, *others)
 
 
 def _share(total: Value, unit: int, part: Value, parts: Value) -> Range:
@@ -39,7 +45,7 @@ def pairwise(
     metric: str,
 ) -> None:
     """Each of `count` matrices has `cells` cells."""
-    first = Tiling(task, METRICS[metric], workspace + task.id * share, *operands)
+    first = _tiling(task, metric, workspace + task.id * share, *operands)
     for item in task.items(count * cells):
         matrix = item // cells
         queries, vectors = pair_of(task, pairs, matrix, first.queries, first.vectors, m * first.d, n * first.d)
@@ -61,7 +67,7 @@ def search(
     metric: str,
 ) -> None:
     """Leaves the best k of each query and split in a heap. Distances only ever fill one small tile."""
-    tiling = Tiling(task, METRICS[metric], workspace + task.id * share, *operands)
+    tiling = _tiling(task, metric, workspace + task.id * share, *operands)
     rows, columns = _cell(tiling, m, n, splits, task.id, task.count)
     heaps += task.id % splits * m * k
     heap.clear(heaps + rows[0] * k, (rows[1] - rows[0]) * k)

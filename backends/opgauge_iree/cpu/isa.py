@@ -4,6 +4,8 @@ import importlib
 import platform
 from dataclasses import dataclass
 
+from opgauge import cpu_name
+
 
 @dataclass(frozen=True)
 class Isa:
@@ -14,11 +16,13 @@ class Isa:
     register_bytes: int
     registers: int
     llvm_features: str = ""
+    maker: str = ""  # on whose processors alone it is the default
 
 
 _V2 = frozenset({"SSE3", "SSSE3", "SSE41", "SSE42", "POPCNT"})
 _V3 = _V2 | {"AVX", "AVX2", "FMA3", "F16C"}
 _V4 = _V3 | {"AVX512F", "AVX512CD", "AVX512BW", "AVX512DQ", "AVX512VL"}
+_VBMI = _V4 | {"AVX512VBMI"}
 
 # Best last.
 ISAS = {
@@ -28,7 +32,9 @@ ISAS = {
         Isa("x86-64-v2", "x86_64", "x86-64-v2", _V2, 16, 16),
         Isa("x86-64-v3", "x86_64", "x86-64-v3", _V3, 32, 16),
         Isa("x86-64-v4", "x86_64", "x86-64-v4", _V4, 64, 32),
-        Isa("x86-64-v4-vbmi", "x86_64", "x86-64-v4", _V4 | {"AVX512VBMI"}, 64, 32, "+avx512vbmi"),
+        Isa("x86-64-v4-vbmi", "x86_64", "x86-64-v4", _VBMI, 64, 32, "+avx512vbmi"),
+        # The dot product of bfloat16 pairs is twice as fast as float32 on Zen 4. That can't be assumed of Intel's.
+        Isa("x86-64-v4-bf16", "x86_64", "x86-64-v4", _VBMI | {"AVX512BF16"}, 64, 32, "+avx512vbmi,+avx512bf16", "AMD"),
         Isa("aarch64", "aarch64", "generic", frozenset(), 16, 32),
     )
 }
@@ -46,4 +52,5 @@ def missing(isa: Isa) -> str | None:
 
 def host() -> Isa:
     """The best that this host can run. On another architecture that is one which `missing` will refuse."""
-    return next((isa for isa in reversed(ISAS.values()) if not missing(isa)), ISAS["x86-64"])
+    fitting = (isa for isa in reversed(ISAS.values()) if not missing(isa) and isa.maker in cpu_name())
+    return next(fitting, ISAS["x86-64"])

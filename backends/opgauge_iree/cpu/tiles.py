@@ -6,15 +6,15 @@ time then run over each panel with all their states in registers, so nothing is 
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from opgauge_iree.cpu import memory
 from opgauge_iree.cpu.isa import Isa
 from opgauge_iree.cpu.task import CpuTask
 from opgauge_iree.ir.control import Variable, assign, branches, loop, when
 from opgauge_iree.ir.task import Buffer
-from opgauge_iree.ir.values import INDEX, Value, concatenate, from_elements, maximum, minimum, select, shuffle
-from opgauge_iree.kernels.metrics import Metric
+from opgauge_iree.ir.values import INDEX, Value, ceil_div, concatenate, from_elements, maximum, minimum, select, shuffle
+from opgauge_iree.kernels.metrics import Metric, Values
 
 
 def tile_shape(isa: Isa, metric: Metric) -> tuple[int, int]:
@@ -56,6 +56,7 @@ class Tiling:
     d: Value
     block: Value  # vectors held at once, a whole number of panels
     by_pairs: Value  # nonzero to use no panels
+    per_step: ClassVar[int] = 1  # components
 
     def __post_init__(self) -> None:
         self.rows, self.lanes = tile_shape(self.task.isa, self.metric)
@@ -118,17 +119,26 @@ class Tiling:
             for row in rows:  # its stores are far apart, and each would wait for its cache line
                 self.task.prefetch(out + (row * stride + start + lanes - 1))
             ahead = Variable(start * d * group.fetches)
-            for k in loop(0, d):
-                self.task.prefetch(upcoming + ahead)
-                ahead += lanes * group.fetches
+            for k in loop(0, ceil_div(d, self.per_step)):
+                for _ in range(self.per_step):
+                    self.task.prefetch(upcoming + ahead)
+                    ahead += lanes * group.fetches
                 b = [memory.load(self._in_panel(start, k, f), lanes) for f in features]
                 for query, state in zip(planes, states, strict=True):
                     a = [memory.load(plane + k).splat(lanes) for plane in query]
-                    assign(state, metric.step(state, a, b, self.p))
+                    assign(state, self._step(state, a, b))
             values = [metric.final(state) for state in states]
             for is_whole in branches(width - start >= lanes):
                 for row, value in zip(rows, values, strict=True):
                     memory.store(out + (row * stride + start), out.narrow(value), None if is_whole else width - start)
+
+    def _step(self, state: Values, a: Values, b: Values) -> Values:
+        return self.metric.step(state, a, b, self.p)
+
+    def _put(self, vector: Value, k: Value, components: Value) -> None:
+        """Component k of some vectors. Each vector's components come in order, though some may come again."""
+        for f, value in enumerate(self.metric.features(components)):
+            memory.store(self._in_panel(vector, k, f), value)
 
     def _strips(self, width: Value) -> Iterator[tuple[Value, int]]:
         """The start and the lanes of each panel; then of each register in what `_panels_end` leaves."""
@@ -165,27 +175,22 @@ class Tiling:
         """Lanes past the last vector repeat it, or are 0."""
         d, vectors = self.d, self.vectors
         group = self.task.isa.register_bytes // 4
-
-        def put(start: Value, k: Value, components: Value) -> None:
-            for f, value in enumerate(self.metric.features(components)):
-                memory.store(self._in_panel(start, k, f), value)
-
         for is_row_major in branches(self.component_stride.equals(1)):
             if not is_row_major:
                 for k in loop(0, d):
                     component = vectors + (first + k * self.component_stride)
                     for strip in self.task.strips(width):
                         self.task.prefetch(component + (strip.start + _ROWS_AHEAD * self.component_stride))
-                        put(strip.start, k, strip.load(component))
+                        self._put(strip.start, k, strip.load(component))
                 continue
             for start in loop(0, maximum(self._panels_end(width), width), group):
                 rows = [vectors + (first + minimum(start + i, width - 1)) * self.vector_stride for i in range(group)]
                 for step in loop(0, select(d < 4, 0, d), 4):
                     k = minimum(step, d - 4)  # the last four reach back
                     for j, components in enumerate(_transpose([row + k for row in rows])):
-                        put(start, k + j, components)
+                        self._put(start, k + j, components)
                 for k in loop(0, select(d < 4, d, 0)):
-                    put(start, k, vectors.widen(from_elements([memory.load(row + k) for row in rows])))
+                    self._put(start, k, vectors.widen(from_elements([memory.load(row + k) for row in rows])))
 
 
 def _transpose(rows: Sequence[Buffer]) -> list[Value]:

@@ -115,6 +115,13 @@ def emit(name: str, operands: Sequence[Value], element: str, lanes: int = 0, **a
     return Value(op.results[0], element, lanes)
 
 
+def intrinsic(name: str, first: Value, *others: Value) -> Value:
+    """One of LLVM's, whose result has the type of its first operand."""
+    segments = {"operandSegmentSizes": f"array<i32: {1 + len(others)}, 0>", "op_bundle_sizes": "array<i32>"}
+    operands = [first, *others]
+    return emit("llvm.call_intrinsic", operands, first.element, first.lanes, intrin=f'"llvm.{name}"', **segments)
+
+
 def _literal(number: float, element: str) -> str:
     if element.startswith("f"):  # as bits, which also spells infinities
         return "0x" + struct.pack({"f32": ">f", "f64": ">d"}[element], number).hex()
