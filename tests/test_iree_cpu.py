@@ -197,3 +197,10 @@ def test_a_bfloat16_product_reads_nothing_stale(k, order):
     opgauge.kernel("iree-cpu", "matmul")(np.full((9, 200), np.nan, bfloat16), np.full((200, 83), np.nan, bfloat16))
     a, b = (RNG.standard_normal(shape).astype(bfloat16) for shape in ((9, k), (k, 83)))
     assert_conforms("iree-cpu", "matmul", a, np.asarray(b, order=order))
+
+
+@pytest.mark.parametrize("offset", range(16))
+def test_a_short_product_from_any_place_in_a_cache_line(offset):
+    memory = RNG.standard_normal(16 + 11 * 1040, np.float32)
+    b = memory[offset:][: 11 * 1040].reshape(11, 1040)
+    assert_conforms("iree-cpu", "matmul", RNG.standard_normal((2, 11), np.float32), b)

@@ -9,6 +9,7 @@ from opgauge_iree.ir.control import Variable, loop
 from opgauge_iree.ir.task import Buffer
 from opgauge_iree.ir.values import INDEX, Value, as_value, bits_of, constant, emit, from_elements, select
 
+CACHE_LINE = 64
 _POINTER = "!llvm.ptr"
 _UNALIGNED = "1 : i64"
 
@@ -69,6 +70,11 @@ def gather(buffer: Buffer, offsets: Value) -> Value:
 def reinterpret(buffer: Buffer, dtype: str) -> Buffer:
     address = buffer.memory + as_value(buffer.offset, INDEX).to("i64") * buffer.itemsize
     return Buffer(address, dtype, buffer.formats)
+
+
+def until_line(buffer: Buffer) -> Value:
+    """The elements before the next cache line starts."""
+    return ((0 - reinterpret(buffer, "uint8").memory) & (CACHE_LINE - 1)).to(INDEX) // buffer.itemsize
 
 
 def take_next(counter: Buffer) -> Value:

@@ -11,7 +11,6 @@ from opgauge_iree.ir.values import INDEX, Operand, Value, as_value, constant, mi
 
 PIECE = 1 << 14
 MOST_LANES = 64
-_CACHE_LINE = 64
 
 
 class CpuStrip(Strip):
@@ -109,5 +108,5 @@ class CpuTask(Task):
         return byte_table(self.isa, table)
 
     def prefetch(self, buffer: Buffer) -> None:
-        for offset in range(0, self.lanes, _CACHE_LINE // buffer.itemsize):
+        for offset in range(0, self.lanes, memory.CACHE_LINE // buffer.itemsize):
             memory.prefetch(buffer + offset)
