@@ -50,6 +50,12 @@ def test_turns_alternate_on_equal_threads_and_fresh_inputs(project):
     assert {threads for *_, threads in calls} == {"1"}
 
 
+def test_own_workloads_leave_expected_failures_alone(project):
+    project.write("known.yaml", "format: 1\nfailures: [{reason: slow, cases: knn/many_queries/*}]")
+    options = "--op", "knn", "--workload", "{queries: [3, 5], n: 9, k: 4, metric: l1}", "--expected", "known.yaml"
+    assert "matches no case" not in project.command("bench", *options, *QUICK)
+
+
 def test_own_workloads(project):
     found, _ = timings(project, "--op", "knn", "--workload", "{queries: [3, 5], n: 99, k: 4, metric: l1, T: float16}")
     assert [*found] == ["iree-cpu"]

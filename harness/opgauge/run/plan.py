@@ -148,7 +148,8 @@ class Plan:
         ]
         if entries := list(dict.fromkeys(entry for listed in self.expected.values() for entry in listed)):
             notices += expected.now_passing(results, entries)
-            notices += self._unmatched(entries) if self.request.suite != "sweep" else []
+            if self.request.suite != "sweep" and not self.request.workloads:  # which replace the spec's cases
+                notices += self._unmatched(entries)
         return notices
 
     def _unmatched(self, entries: Sequence[expected.ExpectedFailure]) -> Iterable[str]:
