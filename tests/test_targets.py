@@ -27,6 +27,11 @@ from test_iree_cpu import CODES, RNG, SIGMOID, assert_conforms
 
 DEFAULT_CASES = len(choose_cases(operations().values()))
 
+# Every program, with its tails, in a time that emulation allows. .ci/full runs the whole suite.
+SUBSET = "not (thresholds or long or large or hard_data or row_tails or sorted)"
+SUBSET += " or :66003/ and _sum or middle_thresholds and /n:513/ or softmax/large and /n:4099/"
+EMULATED = os.environ.get("OPGAUGE_EMULATED_CASES", SUBSET)
+
 
 def programs(target, cases):
     def plan(case):
@@ -34,6 +39,13 @@ def programs(target, cases):
         return plan_call(target, op, *case.blank_arrays(op), case.attributes)
 
     return list(dict.fromkeys(launch.program for case in cases if not case.refused for launch in plan(case).launches))
+
+
+def emulated_cases(target):
+    cases = choose_cases(operations().values())
+    chosen = [case for case in cases if keyword_filter(EMULATED)(case.id)]
+    assert {p.name for p in programs(target, cases)} - {p.name for p in programs(target, chosen)} == set()
+    return chosen
 
 
 def assembly(target, program, folder, suffix):
@@ -132,8 +144,8 @@ def test_older_instruction_sets_conform(project, name):
 
 @pytest.mark.slow
 def test_vulkan_conforms(project, vulkan):
-    report = project.run("-b", "iree-vulkan", "--timeout", 300)
-    assert statuses(report) == {"pass": DEFAULT_CASES}
+    report = project.run("-b", "iree-vulkan", "-k", EMULATED, "--timeout", 300)
+    assert statuses(report) == {"pass": len(emulated_cases(GpuTarget("vulkan")))}
     device = report["environment"]["backends"]["iree-vulkan"]
     assert ("a software device" in device) == ("llvmpipe" in device)
 
@@ -211,33 +223,13 @@ def test_bundles_that_do_not_fit_are_refused(project):
     assert "damaged" in refusal("iree-cpu:bundle=cut.bundle")
 
 
-# Every program, with its tails, in a time that emulation allows. .ci/full runs the whole suite.
-SUBSET = "not (thresholds or long or large or hard_data or row_tails or sorted)"
-SUBSET += " or :66003/ and _sum or middle_thresholds and /n:513/ or softmax/large and /n:4099/"
-EMULATED = os.environ.get("OPGAUGE_EMULATED_CASES", SUBSET)
-
-
 @pytest.mark.slow
 def test_aarch64_conforms_from_a_bundle(project):
     folder = os.environ.get("OPGAUGE_AARCH64")
     require(folder, "OPGAUGE_AARCH64, a folder made by .ci/aarch64-python")
-    target, cases = CpuTarget(isa.ISAS["aarch64"], 2), choose_cases(operations().values())
-    chosen = [case for case in cases if keyword_filter(EMULATED)(case.id)]
-    assert {p.name for p in programs(target, cases)} - {p.name for p in programs(target, chosen)} == set()
-
-    install = [
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "-q",
-        "--no-deps",
-        "--upgrade",
-        "--target",
-        f"{folder}/site",
-        ROOT,
-    ]
-    subprocess.run(install, check=True)
+    chosen = emulated_cases(CpuTarget(isa.ISAS["aarch64"], 2))
+    install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--upgrade"]
+    subprocess.run([*install, "--target", f"{folder}/site", ROOT], check=True)
     project.command("compile", "-b", "iree-cpu:target=aarch64", "-o", "arm.bundle")
     report = project.run(
         "-b", "iree-cpu:bundle=arm.bundle", "-k", EMULATED, "--timeout", 600, python=f"{folder}/python"
