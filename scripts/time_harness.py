@@ -88,6 +88,8 @@ if __name__ == "__main__":
         command("iree-cpu", folder, "opgauge", "run", "-b", "iree-cpu")
         command("iree-cpu through pytest -n 2", folder, "pytest", "-q", "-n", "2")
         command("every benchmark workload judged", folder, "opgauge", "run", "-b", "iree-cpu", "--suite", "benchmark")
+        for dtype in ("float16", "float32"):
+            command(f"a sweep of tanh in {dtype}", folder, "opgauge", "sweep", "--op", "tanh", "--dtype", dtype)
         spec = (ROOT / "specs/opgauge_specs/two_sum.yaml").read_text().replace("op: two_sum", "op: many")
         more = f"cases:\n  many: {{batch: {[*range(1, 181)]}, a: {{wide: {{bits: {[*range(100)]}}}}}}}"
         Path(folder, "many.yaml").write_text(spec.replace("cases:", more))
