@@ -210,3 +210,12 @@ def test_either_the_limit_or_nan_at_minus_infinity(name):
     judge = Expectation(op, [np.float32([-np.inf, 0])], op.complete({}), {}).judge
     passed = [not judge([np.float32(y)]).fault for y in ([0, 0], [np.nan, 0], [-np.inf, 0], [-1, 0], [0, np.nan])]
     assert passed == [True, True, False, False, False]
+
+
+@pytest.mark.parametrize("power", [-16, -14, -13, 0, 3])
+def test_rms_norm_may_round_again_when_scaling_makes_a_subnormal(power):
+    op, x = operations()["rms_norm"], np.random.default_rng(3).standard_normal((40, 50)).astype(np.float16)
+    scale = np.full(50, 2.0**power, np.float16)
+    [normalized] = reference("rms_norm", x, np.ones_like(scale))
+    twice_rounded = normalized.value.astype(np.float16) * scale
+    assert Expectation(op, [x, scale], op.complete({}), {}).judge([twice_rounded]).fault is None

@@ -56,7 +56,8 @@ def rms_norm(x: Array, scale: Array, *, epsilon: float, dtype: DType) -> Referen
     """As `l2_normalize`, with 1 more for the mean's division under the root, and 1 for the scale.
 
     ONNX rounds to the input's type before it scales, so a 16-bit result may carry one such rounding more. Where the
-    scale is a power of two and the value is normal, that rounding is the last one, and is not allowed twice.
+    scale is a power of two and the value is normal both before and after it, scaling is exact. That rounding is then
+    the last one, and is not allowed twice.
     """
     n = x.shape[-1]
     normalized = x / np.sqrt(np.square(x).sum(axis=-1, keepdims=True) / n + epsilon)
@@ -64,6 +65,7 @@ def rms_norm(x: Array, scale: Array, *, epsilon: float, dtype: DType) -> Referen
     slack = (n / 2 + 10) * size + FLUSH
     if dtype.itemsize == 2:
         format = float_format(dtype)
-        is_last = (np.abs(np.frexp(scale)[0]) == 0.5) & (size >= format.smallest_normal)
+        stays_normal = size * np.minimum(np.abs(scale), 1) >= format.smallest_normal
+        is_last = (np.abs(np.frexp(scale)[0]) == 0.5) & stays_normal
         slack += np.where(is_last, 0, np.maximum(size, format.smallest_normal) * format.unit_roundoff / U)
     return Reference(normalized * scale, slack * np.abs(scale))
