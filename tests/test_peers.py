@@ -29,10 +29,9 @@ def need(backend):
 @pytest.mark.parametrize("backend", LIBRARIES)
 def test_only_known_failures(project, backend):
     need(backend)
-    # XLA compiles every shape anew, so only .ci/full gives it every dtype.
-    fewer = (
-        ["--dtype", "float32", "--dtype", "uint32"] if backend == "jax" and not os.environ.get("OPGAUGE_FULL") else []
-    )
+    # XLA compiles every shape anew, so only .ci/full gives it every dtype and length.
+    is_cut = backend == "jax" and not os.environ.get("OPGAUGE_FULL")
+    fewer = ["--dtype", "float32", "--dtype", "uint32", "-k", "not (tails or thresholds)"] if is_cut else []
     report = project.run(
         "-b", backend, "--suite", "all", "--timeout", 300, "--seed", os.environ.get("OPGAUGE_SEED", 0), *fewer
     )

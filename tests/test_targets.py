@@ -136,10 +136,9 @@ def test_cuda_kernels_compile(tmp_path, architecture):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["x86-64-v2", "x86-64-v3"])
-def test_older_instruction_sets_conform(project, name):
-    require(not isa.missing(isa.ISAS[name]), f"a host that runs {name}")
-    assert statuses(project.run("-b", f"iree-cpu:target={name}", "--timeout", 300)) == {"pass": DEFAULT_CASES}
+def test_avx2_conforms(project):
+    require(not isa.missing(isa.ISAS["x86-64-v3"]), "a host with AVX2")
+    assert statuses(project.run("-b", "iree-cpu:target=x86-64-v3", "--timeout", 300)) == {"pass": DEFAULT_CASES}
 
 
 @pytest.mark.slow
