@@ -1,5 +1,6 @@
 """Real libraries. Every failure must be one whose cause is known, or else a bound is unsound."""
 
+import functools
 import importlib.util
 import os
 
@@ -94,3 +95,28 @@ def test_findings(backend, name, inputs, attributes, gives, right):
     op, theirs = operations()[name], outputs(backend)
     assert Expectation(op, inputs, op.complete(attributes), {}).judge(theirs).fault
     assert gives is None or float(theirs[0].flat[0]) == pytest.approx(gives, rel=1e-4)
+
+
+@pytest.mark.parametrize(("name", "attributes"), [("pairwise_distance", {}), ("knn", {"k": 2})])
+def test_jax_asks_for_float32_products(name, attributes):
+    need("jax")
+    import jax
+
+    from opgauge_peers import jax_peer
+
+    function = functools.partial(getattr(jax_peer, name), metric="inner_product", **attributes)
+    program = jax.jit(function).lower(np.ones((3, 4), "f4"), np.ones((5, 4), "f4")).as_text()
+    [product] = [line for line in program.splitlines() if "dot_general" in line]
+    assert "precision = [HIGHEST, HIGHEST]" in product
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "d", "k", "reason"),
+    [(0, 3, 2, 1, "empty"), (3, 0, 2, 1, "empty"), (3, 3, 0, 1, "empty"), (3, 3, 2, 2049, "at most 2048")],
+)
+def test_what_faiss_refuses_on_a_gpu_is_a_skip(m, n, d, k, reason):
+    need("faiss")
+    from opgauge_peers import faiss_peer
+
+    with pytest.raises(NotImplementedError, match=reason):
+        faiss_peer._on_gpu(faiss_peer.faiss.knn_gpu, None, np.ones((m, d)), np.ones((n, d)), metric="l2", k=k)

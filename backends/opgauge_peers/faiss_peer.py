@@ -19,6 +19,9 @@ _METRICS = {
     "bray_curtis": faiss.METRIC_BrayCurtis,
     "jensen_shannon": faiss.METRIC_JensenShannon,
 }
+_LARGEST_GPU_K = 2048  # Faiss's GPU_MAX_SELECTION_K
+# Faiss would reserve up to 1.5 GiB in every process. A call that needs more than this allocates it for itself.
+_GPU_SCRATCH_BYTES = 256 << 20
 
 
 def pairwise_distance(queries: Array, vectors: Array, *, metric: str, p: float = 0) -> Any:
@@ -43,7 +46,12 @@ def _on_gpu(
 ) -> Any:
     if metric == "lp":
         raise NotImplementedError("Faiss's Python functions pass no exponent to a GPU")
-    widened = [array.astype(np.float32, copy=False) for array in (queries, vectors)]
+    if not (queries.size and vectors.size):
+        raise NotImplementedError("Faiss takes no empty input on a GPU")
+    if k.get("k", 1) > _LARGEST_GPU_K:
+        raise NotImplementedError(f"Faiss finds at most {_LARGEST_GPU_K} neighbours on a GPU")
+    # It takes row-major and column-major matrices, but no gaps between rows.
+    widened = [np.asarray(a, np.float32, order="F" if a.flags.f_contiguous else "C") for a in (queries, vectors)]
     return function(resources, *widened, metric=_METRICS[metric], **k)
 
 
@@ -58,6 +66,7 @@ def make_backend(device: str) -> FunctionBackend:
     if device == "cpu" or not faiss.get_num_gpus():
         return _Faiss("faiss", {function.__name__: function for function in (pairwise_distance, knn, l2_normalize)})
     resources = faiss.StandardGpuResources()
+    resources.setTempMemory(_GPU_SCRATCH_BYTES)
     functions = {"pairwise_distance": faiss.pairwise_distance_gpu, "knn": faiss.knn_gpu}
     backend = _Faiss("faiss", {name: functools.partial(_on_gpu, f, resources) for name, f in functions.items()})
     backend.on_host = False

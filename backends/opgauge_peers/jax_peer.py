@@ -59,13 +59,14 @@ _WIDENED: dict[str, Callable[..., Any]] = {
 
 
 def matmul(a: Any, b: Any) -> Any:
+    """With the default precision, a GPU would round float32 operands to TF32, which has 11 bits."""
     return jnp.matmul(a, b, precision="highest", preferred_element_type=jnp.float32).astype(a.dtype)
 
 
 def pairwise_distance(queries: Any, vectors: Any, *, metric: str, p: Any = None) -> Any:
     a, b = queries.astype(jnp.float32), vectors.astype(jnp.float32)
     if metric == "inner_product":
-        return a @ b.T
+        return matmul(a, b.T)
     if len(a) * b.size <= _COMPONENTS_AT_ONCE:
         return _TERMS[metric](a[:, None], b[None], p)
     return jax.lax.map(lambda row: _TERMS[metric](row, b, p), a, batch_size=max(_COMPONENTS_AT_ONCE // b.size, 1))
