@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import opgauge
+from opgauge.cases.data import make_data
 from opgauge.cases.expand import cases_of
-from opgauge.cases.trial import make_trial
-from opgauge.run.examiner import Examiner
-from opgauge.run.executor import Executor
+from opgauge.isolation.caller import KernelCaller
+from opgauge.run.case_judge import CaseJudge
 from support import EXAMPLES, operations, require, statuses
 from test_targets import has_vulkan
 
@@ -116,10 +116,10 @@ def test_guards_follow_tensors_to_a_device(fault, kind):
             return self
 
     op = operations()["l2_normalize"]
-    trial = make_trial(op, next(case for case in cases_of(op) if case.id.endswith("n:17/outer:128/bfloat16")), 0)
-    executor = Executor(Copying("copying", {"l2_normalize": l2_normalize}, "cpu"))
+    trial = make_data(op, next(case for case in cases_of(op) if case.id.endswith("n:17/outer:128/bfloat16")), 0)
+    executor = KernelCaller(Copying("copying", {"l2_normalize": l2_normalize}, "cpu"))
     executor.learn(op)
-    found = Examiner(op, trial).verdict(executor.exercise(op.name, trial)).fault
+    found = CaseJudge(op, trial).verdict(executor.exercise(op.name, trial)).fault
     assert (found and found.kind) == kind
 
 

@@ -9,7 +9,7 @@ from kernels import parts
 from opgauge import DTYPES, Reference, round_to
 from opgauge.judge.bounds import Bound
 from opgauge.judge.gates import broken_gate
-from opgauge.judge.verdict import Expectation
+from opgauge.judge.verdict import OutputJudge
 from opgauge.spec.model import Tolerance
 from support import operations
 
@@ -87,7 +87,7 @@ orders = st.sampled_from([parts.serial, parts.backwards, parts.pairwise, parts.l
 
 def fault(name, inputs, outputs, **attributes):
     op = operations()[name]
-    return Expectation(op, inputs, op.complete(attributes), {}).judge(outputs).fault
+    return OutputJudge(op, inputs, op.complete(attributes), {}).judge(outputs).fault
 
 
 @given(st.lists(st.tuples(numbers, numbers), min_size=1, max_size=70), st.sampled_from([*parts.METRICS]), orders)

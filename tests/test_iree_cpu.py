@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import opgauge
-from opgauge.judge.verdict import Expectation
+from opgauge.judge.verdict import OutputJudge
 from support import operations
 
 RNG = np.random.default_rng(0)
@@ -30,7 +30,7 @@ SIGMOID = {
 def assert_conforms(backend, name, *inputs, **attributes):
     op, result = operations()[name], opgauge.kernel(backend, name)(*inputs, **attributes)
     outputs = result if isinstance(result, tuple) else [result]
-    assert Expectation(op, inputs, op.complete(attributes), {}).judge(outputs).fault is None
+    assert OutputJudge(op, inputs, op.complete(attributes), {}).judge(outputs).fault is None
 
 
 @pytest.mark.parametrize("backend", ["numpy", "iree-cpu"])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import opgauge
-from opgauge.judge.verdict import Expectation
+from opgauge.judge.verdict import OutputJudge
 from support import operations, require, statuses
 
 LIBRARIES = {"torch": "torch", "faiss": "faiss", "jax": "jax", "xnnpack": "ai_edge_litert", "plain-numpy": "numpy"}
@@ -93,7 +93,7 @@ def test_findings(backend, name, inputs, attributes, gives, right):
     assert float(outputs("numpy")[0].flat[0]) == pytest.approx(right, rel=1e-4, nan_ok=True)
     need(backend)
     op, theirs = operations()[name], outputs(backend)
-    assert Expectation(op, inputs, op.complete(attributes), {}).judge(theirs).fault
+    assert OutputJudge(op, inputs, op.complete(attributes), {}).judge(theirs).fault
     assert gives is None or float(theirs[0].flat[0]) == pytest.approx(gives, rel=1e-4)
 
 

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import opgauge
-from opgauge.judge.verdict import Expectation
+from opgauge.judge.verdict import OutputJudge
 from support import array, operations, vectors
 
 mpmath.mp.dps = 40
@@ -39,7 +39,7 @@ def test_upstream_vectors(backend, vector):
     ours = result if isinstance(result, tuple) else [result]
     if op.name in EXACT_OPS:
         assert [(a.dtype, a.tolist()) for a in ours] == [(a.dtype, a.tolist()) for a in upstream]
-    expectation = Expectation(op, inputs, op.complete(vector["attributes"]), {})
+    expectation = OutputJudge(op, inputs, op.complete(vector["attributes"]), {})
     assert expectation.judge(upstream).fault is None
     assert expectation.judge(ours).fault is None
 
@@ -207,7 +207,7 @@ def test_softmax_rms_norm_and_matmul():
 @pytest.mark.parametrize("name", ["silu", "gelu"])
 def test_either_the_limit_or_nan_at_minus_infinity(name):
     op = operations()[name]
-    judge = Expectation(op, [np.float32([-np.inf, 0])], op.complete({}), {}).judge
+    judge = OutputJudge(op, [np.float32([-np.inf, 0])], op.complete({}), {}).judge
     passed = [not judge([np.float32(y)]).fault for y in ([0, 0], [np.nan, 0], [-np.inf, 0], [-1, 0], [0, np.nan])]
     assert passed == [True, True, False, False, False]
 
@@ -218,4 +218,4 @@ def test_rms_norm_may_round_again_when_scaling_makes_a_subnormal(power):
     scale = np.full(50, 2.0**power, np.float16)
     [normalized] = reference("rms_norm", x, np.ones_like(scale))
     twice_rounded = normalized.value.astype(np.float16) * scale
-    assert Expectation(op, [x, scale], op.complete({}), {}).judge([twice_rounded]).fault is None
+    assert OutputJudge(op, [x, scale], op.complete({}), {}).judge([twice_rounded]).fault is None

@@ -9,9 +9,9 @@ import time
 import psutil
 import pytest
 
-from opgauge.run import sandbox
-from opgauge.run.plan import Plan, Request
-from opgauge.run.session import Session
+from opgauge.isolation import backend as sandbox
+from opgauge.run.case_runner import CaseRunner
+from opgauge.run.plan import Request, RunPlan
 from support import REFERENCE, SPEC, statuses, with_halve
 
 
@@ -70,9 +70,9 @@ def test_a_kernel_that_keeps_hanging_gets_less_time(project):
 def test_a_kernel_that_eats_memory_is_stopped(project, monkeypatch):
     with_halve(project, misbehaving("kept = [(np.ones(2**22), time.sleep(0.01)) for _ in range(60)]"))
     monkeypatch.setattr(sandbox, "MEMORY_ALLOWANCE", 200 << 20)
-    plan = Plan(Request([str(project.path / "mine.py")], keyword="float32 and plus", specs=[project.path / "specs"]))
-    with Session(plan.ops) as session:
-        assert [unit.perform(session)[0].kind for unit in plan.units] == [None, "memory", None]
+    plan = RunPlan(Request([str(project.path / "mine.py")], keyword="float32 and plus", specs=[project.path / "specs"]))
+    with CaseRunner(plan.ops) as runner:
+        assert [task.perform(runner)[0].kind for task in plan.tasks] == [None, "memory", None]
 
 
 def test_printing_stays_out_of_the_report(project):

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opgauge import SetupError
+from opgauge.cases.data import make_data
 from opgauge.cases.expand import benchmarks_of, cases_of
 from opgauge.cases.selection import keyword_filter
-from opgauge.cases.trial import make_trial
 from opgauge.spec.document import Node, Place
 from opgauge.spec.grammar import Expression, number
 from opgauge.spec.reader import read_spec
@@ -134,7 +134,7 @@ def test_inputs_depend_on_the_id_and_the_seed_alone():
     def first_input(text, seed):
         op = read_spec(text.encode(), "halve.yaml")
         case = next(case for case in cases_of(op) if case.id == "halve/sizes/n:9/sign:plus/float32")
-        return make_trial(op, case, seed).inputs[0]
+        return make_data(op, case, seed).inputs[0]
 
     assert np.array_equal(first_input(SPEC, 0), first_input(SPEC.replace("[1, 4, 9]", "[9, 30]"), 0))
     assert not np.array_equal(first_input(SPEC, 0), first_input(SPEC, 1))

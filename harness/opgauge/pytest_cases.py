@@ -14,9 +14,9 @@ from opgauge.cases.selection import narrowed, pair_id
 from opgauge.errors import SetupError, unknown
 from opgauge.plugins import Source
 from opgauge.report.text import printable
-from opgauge.run.plan import Plan, Request
+from opgauge.run.case_runner import CaseRunner
+from opgauge.run.plan import Request, RunPlan
 from opgauge.run.results import Result
-from opgauge.run.session import Session
 
 _ARGUMENTS = ("backend", "op", "k", "dtype", "suite", "specs", "seed", "timeout", "expected", "tolerances")
 
@@ -25,9 +25,9 @@ class Collection:
     """The cases of one marker, and the workers that run them."""
 
     def __init__(self, request: Request) -> None:
-        self.plan = Plan(request)
+        self.plan = RunPlan(request)
         self.plan.require_work()
-        self.session = Session(self.plan.ops, request.seed, request.timeout)
+        self.runner = CaseRunner(self.plan.ops, request.seed, request.timeout)
         self.notices = self.plan.notices([])
 
 
@@ -55,7 +55,7 @@ class OpgaugeCase:
 
     def run(self) -> Result:
         """The result, with its statistics, whatever the verdict."""
-        result = self._collection.plan.settle(self._collection.session.run(self.case, self._source))
+        result = self._collection.plan.settle(self._collection.runner.run(self.case, self._source))
         notices = list(self._collection.notices)
         if result.status == "pass" and result.expected:
             notices.append(f"expected to fail, but now passes on {self.backend}: {self.id}")
@@ -94,10 +94,10 @@ def collect(metafunc: pytest.Metafunc, marker: pytest.Mark, collections: dict[st
         request = _request(marker, metafunc)
         if (key := repr(request)) not in collections:
             collections[key] = Collection(request)
-            metafunc.config.add_cleanup(collections[key].session.__exit__)
+            metafunc.config.add_cleanup(collections[key].runner.__exit__)
     except SetupError as error:
         raise pytest.fail.Exception(printable(f"@pytest.mark.opgauge: {error}"), pytrace=False) from None
-    pairs = [(unit.case, backend) for unit in collections[key].plan.units for backend in unit.backends]
+    pairs = [(task.case, backend) for task in collections[key].plan.tasks for backend in task.backends]
     metafunc.parametrize(
         "opgauge_case",
         [functools.partial(OpgaugeCase, collections[key], *pair) for pair in pairs],

@@ -9,7 +9,7 @@ import numpy as np
 
 from opgauge.backend import FunctionBackend, FunctionKernel, Kernel
 from opgauge.dtypes import DTYPES, Array, DType
-from opgauge.judge.guards import surroundings
+from opgauge.isolation.guards import surroundings
 from opgauge.spec.model import Attributes, Inputs, Operation
 
 

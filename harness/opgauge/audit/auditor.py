@@ -14,10 +14,10 @@ from opgauge.cases.selection import choose_cases
 from opgauge.dtypes import Array, DType
 from opgauge.errors import SetupError
 from opgauge.plugins import NamedSource, Source, find_backend
+from opgauge.run.case_runner import CaseTask
 from opgauge.run.catalog import Catalog, describe
 from opgauge.run.results import Result
 from opgauge.run.scheduler import execute
-from opgauge.run.session import Unit
 from opgauge.spec.model import Attributes, Inputs, Operation
 
 
@@ -101,12 +101,12 @@ def audit(
     """Gives each subject once its verdict is in. A kernel stops at its first failure."""
     waiting = {subject.source.label: subject for subject in subjects}
 
-    def units() -> Iterator[Unit]:
+    def tasks() -> Iterator[CaseTask]:
         for case in _varied_first(choose_cases([op], suite)):
             if sources := [subject.source for subject in list(waiting.values())]:
-                yield Unit(case, sources)
+                yield CaseTask(case, sources)
 
-    for result in execute([op], units(), seed, timeout, jobs):
+    for result in execute([op], tasks(), seed, timeout, jobs):
         if subject := waiting.get(result.backend):
             subject.passes += result.status == "pass"
             if result.status == "fail":

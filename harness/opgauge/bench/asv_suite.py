@@ -14,7 +14,7 @@ from opgauge.cases.selection import choose_cases, choose_operations
 from opgauge.plugins import find_backend
 from opgauge.report.summary import worst_share
 from opgauge.run.catalog import Catalog
-from opgauge.run.plan import Plan, Request
+from opgauge.run.plan import Request, RunPlan
 from opgauge.run.results import Result
 from opgauge.spec.model import Operation
 
@@ -49,8 +49,8 @@ def _judge(op: str, case: str, backend: str, specs: tuple[Path, ...]) -> Result:
     located = _in_commit(backend)
     if located != backend and not Path(located.partition(":")[0]).exists():
         raise NotImplementedError(f"this commit has no {backend}")
-    plan = Plan(Request([located], [op], case, suite="benchmark", specs=specs, timeout=_TIMEOUT))
-    results = list(plan.run(jobs=1)) if plan.units else []
+    plan = RunPlan(Request([located], [op], case, suite="benchmark", specs=specs, timeout=_TIMEOUT))
+    results = list(plan.run(jobs=1)) if plan.tasks else []
     if not results or results[0].status == "skip":
         raise NotImplementedError(f"{backend} doesn't support {case}")
     return results[0]

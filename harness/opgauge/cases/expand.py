@@ -7,7 +7,7 @@ from typing import Any
 
 from opgauge.cases.case import Case, Draw, Gates
 from opgauge.cases.families import Choice, label
-from opgauge.cases.groups import Group, GroupReader
+from opgauge.cases.groups import CaseGroup, GroupReader
 from opgauge.cases.settings import MAX_CASES
 from opgauge.dtypes import DTYPES, is_float
 from opgauge.spec.document import Node
@@ -27,7 +27,7 @@ def cases_of(op: Operation) -> list[Case]:
     for rule in op.refusals:
         if rule.examples:
             axes = {"try": expander.reader.alternatives(rule.examples)}
-            groups.append(Group(f"refuse_{rule.name}", rule.examples, axes, rule.why, refusal=rule.name))
+            groups.append(CaseGroup(f"refuse_{rule.name}", rule.examples, axes, rule.why, refusal=rule.name))
     return expander.cases(groups)
 
 
@@ -59,8 +59,8 @@ class _Expander:
         self.op, self.groups = op, GroupReader(op)
         self.reader = self.groups.settings
 
-    def cases(self, groups: Iterable[Group]) -> list[Case]:
-        choices: list[tuple[Group, Choice]] = []
+    def cases(self, groups: Iterable[CaseGroup]) -> list[Case]:
+        choices: list[tuple[CaseGroup, Choice]] = []
         for group in groups:
             choices += [(group, choice) for choice in self.groups.choices(group)]
             if len(choices) > MAX_CASES:
@@ -91,7 +91,7 @@ class _Expander:
                 raise ValueError(f"{key} is {scope[key]}; sizes are whole numbers ≥ 0")
         return scope
 
-    def _case(self, group: Group, choice: Choice) -> Case | None:
+    def _case(self, group: CaseGroup, choice: Choice) -> Case | None:
         op = self.op
         scope = self._scope(choice.settings)
         if group.where and not group.where(scope):
@@ -150,7 +150,7 @@ class _Expander:
         nonnegative = bool(tensor.nonnegative and tensor.nonnegative(scope))
         return Draw(Layout(shape, dtype), distribution, parameters, nonnegative)
 
-    def _gates(self, group: Group, id: str, dtype: str, outputs: list[Layout]) -> Gates:
+    def _gates(self, group: CaseGroup, id: str, dtype: str, outputs: list[Layout]) -> Gates:
         gates = {}
         for output, layout in zip(self.op.outputs, outputs, strict=True):
             given = group.gates.get(output.name, {})

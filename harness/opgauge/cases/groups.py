@@ -17,7 +17,7 @@ _GROUP_KEYS = ("why", "use", "along", "into", "turns", "where", "gates", "suite"
 
 
 @dataclass
-class Group:
+class CaseGroup:
     name: str
     node: Node
     axes: dict[str, Axis]
@@ -47,14 +47,14 @@ class GroupReader:
             for name, values in enumerations.items()
         }
 
-    def read(self, node: Node, suite: str = "default") -> Group:
+    def read(self, node: Node, suite: str = "default") -> CaseGroup:
         op, reader = self.op, self.settings
         fields = node.fields((), [*reader.keys, *_GROUP_KEYS])
 
         def names(key: str, what: str, known: Iterable[str]) -> list[str]:
             return [item.choice(what, [*known]) for item in fields[key].items()] if key in fields else []
 
-        group = Group(node.key, node, reader.axes({k: v for k, v in fields.items() if k not in _GROUP_KEYS}))
+        group = CaseGroup(node.key, node, reader.axes({k: v for k, v in fields.items() if k not in _GROUP_KEYS}))
         along = names("along", "size", [*reader.sizes, *reader.dims, *op.attributes])
         into = names("into", "input", reader.inputs) or float_inputs(op)
         families = names("use", "family", FAMILIES) or [name for name in FAMILIES if name == node.key]
@@ -80,7 +80,7 @@ class GroupReader:
             group.sample = {size: integer(count, 1) for size, count in fields["sample"].fields((), shared).items()}
         return group
 
-    def choices(self, group: Group) -> Iterator[Choice]:
+    def choices(self, group: CaseGroup) -> Iterator[Choice]:
         own = {name: axis for name, axis in group.axes.items() if name not in group.turns}
         for chosen in multiply([*own.values()], group.node):
             rest = {n: axis for n, axis in self.enumerations.items() if n not in chosen.settings}

@@ -7,8 +7,9 @@ import typer
 from opgauge.cli import options
 from opgauge.errors import SetupError
 from opgauge.files import check_writable, write_atomically
+from opgauge.isolation import forkserver
 from opgauge.machine import cpu_count
-from opgauge.run import DEFAULT_TIMEOUT, forkserver
+from opgauge.run import DEFAULT_TIMEOUT
 
 if TYPE_CHECKING:
     from opgauge.audit.auditor import Subject

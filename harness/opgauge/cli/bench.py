@@ -8,8 +8,8 @@ import typer
 from opgauge.cli import options
 from opgauge.errors import SetupError, unknown
 from opgauge.files import check_writable, write_atomically
+from opgauge.isolation import forkserver
 from opgauge.machine import cpu_count, limit_threads
-from opgauge.run import forkserver
 
 
 def bench(
@@ -41,13 +41,13 @@ def bench(
     limit_threads(threads or cpu_count())  # before any library starts its pool
     forkserver.start()
 
-    from opgauge.bench.contest import Contest, Timing
+    from opgauge.bench.comparison import Comparison, Timing
     from opgauge.report.bench import render_timings_json, show_timings
     from opgauge.report.terminal import progress
-    from opgauge.run.plan import Plan, Request
+    from opgauge.run.plan import Request, RunPlan
 
     selection = (backend or (), op or (), keyword, dtype or (), "benchmark", specs or ())
-    plan = Plan(Request(*selection, seed, timeout, expected or (), tolerances, workload or ()))
+    plan = RunPlan(Request(*selection, seed, timeout, expected or (), tolerances, workload or ()))
     plan.require_work()
     labels = [source.label for source in plan.backends]
     for label in {*(as_called or ())} - {*labels}:
@@ -55,8 +55,8 @@ def bench(
     timings: list[Timing] = []
     with (
         contextlib.suppress(KeyboardInterrupt),
-        progress(len(plan.units), animated=False) as advance,
-        contextlib.closing(Contest(plan, rounds, seconds, as_called or ()).run()) as running,
+        progress(len(plan.tasks), animated=False) as advance,
+        contextlib.closing(Comparison(plan, rounds, seconds, as_called or ()).run()) as running,
     ):
         for finished in running:
             timings += finished

@@ -25,16 +25,16 @@ globals().update(opgauge.asv_suite(backends={backends!r}, ops={ops!r}, specs={sp
 @app.command()
 def init(backend: options.Backends, op: options.Ops = None, specs: options.Specs = None) -> None:
     """Set up asv for your kernels, in the root of their git repository."""
-    from opgauge.bench.gate import git
+    from opgauge.bench.regressions import git
     from opgauge.report.terminal import say
-    from opgauge.run.plan import Plan, Request
+    from opgauge.run.plan import Request, RunPlan
 
     if Path(git("rev-parse", "--show-toplevel")).resolve() != Path.cwd().resolve():
         raise SetupError("run this in the root of the repository")
     for path in (_CONFIG, _SUITE):
         if path.exists():
             raise SetupError(f"{path} exists already; to join an existing suite, call opgauge.asv_suite from it")
-    plan = Plan(Request(backend or (), op or (), suite="benchmark", specs=specs or ()))
+    plan = RunPlan(Request(backend or (), op or (), suite="benchmark", specs=specs or ()))
     plan.require_work()
     names = [s.argument.removeprefix(f"{Path.cwd()}{os.sep}") for s, found in plan.backends.items() if found.ops]
     if outside := [name for name in names if Path(name).is_absolute() or name.startswith("..")]:
@@ -69,12 +69,12 @@ def gate(
     bench: Annotated[list[str] | None, typer.Option(metavar="REGEX", help="Only these asv benchmarks.")] = None,
 ) -> None:
     """Exit 1 if a kernel got slower beyond the noise, got less accurate, or stopped being covered."""
-    from opgauge.bench.gate import Gate, git
+    from opgauge.bench.regressions import RegressionCheck, git
     from opgauge.report.terminal import say
 
     first, last = (git("rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}") for name in (base, head))
     between = git("rev-list", "--first-parent", "--reverse", f"{first}..{last}").split() if each else []
-    regressions, measured = Gate(slower, less_accurate, bench or ()).check([first, *(between or [last])])
+    regressions, measured = RegressionCheck(slower, less_accurate, bench or ()).check([first, *(between or [last])])
     for found in regressions:
         commit = git("log", "-1", "--format=%h %s", found.commit)
         say(("REGRESSION", "bold red"), f"  {commit}\n  {found.benchmark} on {found.backend} {found.what}")

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from opgauge.cli import options
-from opgauge.run import forkserver
+from opgauge.isolation import forkserver
 
 
 class What(enum.StrEnum):

@@ -7,7 +7,8 @@ import typer
 
 from opgauge.cli import options
 from opgauge.errors import SetupError
-from opgauge.run import DEFAULT_TIMEOUT, forkserver
+from opgauge.isolation import forkserver
+from opgauge.run import DEFAULT_TIMEOUT
 
 
 def replay(
@@ -23,11 +24,11 @@ def replay(
     """Run a saved failure again."""
     forkserver.start()
 
+    from opgauge.isolation.backend import IsolatedBackend
+    from opgauge.isolation.caller import KernelCaller
     from opgauge.report.terminal import say
     from opgauge.run.catalog import Catalog
-    from opgauge.run.executor import Executor
     from opgauge.run.replay import load
-    from opgauge.run.sandbox import Sandbox
     from opgauge.run.shrink import sizes_of
 
     saved = load(file)
@@ -42,11 +43,11 @@ def replay(
     for override in saved.overrides:
         say((str(override), "yellow"))
     if in_process:
-        executor = Executor(source, reraise=not saved.examiner.refusals)
+        executor = KernelCaller(source, reraise=not saved.examiner.refusals)
         executor.learn(op)
         seen = executor.exercise(op.name, trial)
     else:
-        seen = (sandbox := Sandbox(source, timeout)).exercise(op, trial)
+        seen = (sandbox := IsolatedBackend(source, timeout)).exercise(op, trial)
         sandbox.close()
         if sandbox.printed:
             say(sandbox.printed.rstrip())

@@ -11,7 +11,8 @@ from opgauge.cli import options
 from opgauge.cli.running import connect, follow, leave
 from opgauge.errors import SetupError
 from opgauge.files import check_writable, write_atomically
-from opgauge.run import DEFAULT_TIMEOUT, forkserver
+from opgauge.isolation import forkserver
+from opgauge.run import DEFAULT_TIMEOUT
 
 
 def run(
@@ -49,7 +50,7 @@ def run(
     from opgauge.report.replays import add_replays
     from opgauge.report.summary import Summary
     from opgauge.run.expected import load_expected, render_expected
-    from opgauge.run.plan import Plan, Request
+    from opgauge.run.plan import Request, RunPlan
     from opgauge.run.results import Result
 
     known = list(expected or ())
@@ -63,7 +64,7 @@ def run(
         return result.op, result.status == "fail"
 
     with connect(scheduler, send) as cluster:
-        plan = Plan(Request(*selection, seed, timeout, known, tolerances), cluster)
+        plan = RunPlan(Request(*selection, seed, timeout, known, tolerances), cluster)
         plan.require_work()
         lost = follow(plan.run(jobs), plan.size, take)
     summary = Summary(plan, results, time.monotonic() - started)

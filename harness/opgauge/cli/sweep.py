@@ -10,7 +10,8 @@ from opgauge.cli import options
 from opgauge.cli.running import connect, follow, leave
 from opgauge.errors import SetupError, unknown
 from opgauge.files import check_writable, write_atomically
-from opgauge.run import DEFAULT_TIMEOUT, forkserver
+from opgauge.isolation import forkserver
+from opgauge.run import DEFAULT_TIMEOUT
 
 if TYPE_CHECKING:
     from opgauge.spec.document import Node
@@ -45,7 +46,7 @@ def sweep(
     forkserver.start()
 
     from opgauge.report.sweep import SweepReport
-    from opgauge.run.plan import Plan, Request
+    from opgauge.run.plan import Request, RunPlan
     from opgauge.sweep.inputs import MAX_BITS, sweep_cases
     from opgauge.sweep.runner import Sweeper
 
@@ -54,14 +55,14 @@ def sweep(
     request = Request(*selection, timeout=timeout, expected=expected or (), tolerances=tolerances)
     cases = functools.cache(lambda each: sweep_cases(each, attributes))
     with connect(scheduler, send) as cluster:
-        plan = Plan(request, cluster, cases)
+        plan = RunPlan(request, cluster, cases)
         for each in plan.ops if op else ():
             if not cases(each):
                 raise SetupError(
                     f"{each.name} can't be swept: that needs one input of at most {MAX_BITS} bits, and one output "
                     "whose elements each depend only on their own input"
                 )
-        known = dict.fromkeys(name for unit in plan.units for name in unit.case.attributes)
+        known = dict.fromkeys(name for task in plan.tasks for name in task.case.attributes)
         for name in attributes.keys() - known:
             raise SetupError(unknown("attribute for --set", name, known))
         sweeper = Sweeper(plan, between)

@@ -1,4 +1,4 @@
-"""Sends units of work to the Dask workers that can do them, and takes each result exactly once."""
+"""Sends tasks to the Dask workers that can do them, and takes each result exactly once."""
 
 import collections
 import concurrent.futures as futures
@@ -18,12 +18,12 @@ from typing import Any
 import distributed
 import numpy as np
 
-from opgauge.cluster import outpost, parcel
-from opgauge.cluster.outpost import Gone, Job, Survey
+from opgauge.cluster import remote, shipping
+from opgauge.cluster.remote import Gone, Job, Survey
 from opgauge.errors import ClusterLost, SetupError
+from opgauge.isolation.caller import Description
 from opgauge.plugins import Source
-from opgauge.run.executor import Description
-from opgauge.run.session import Unit
+from opgauge.run.case_runner import CaseTask
 from opgauge.spec.model import Operation
 
 PATIENCE = 15  # seconds to wait for a scheduler, or for a worker that can do the work
@@ -41,7 +41,7 @@ class _Call:
     arguments: tuple[Any, ...]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return outpost.answer, (self.function, *self.arguments)
+        return remote.answer, (self.function, *self.arguments)
 
 
 class Cluster:
@@ -49,7 +49,7 @@ class Cluster:
         self.address, self.send, self.run = address, send, secrets.token_hex(8)
         self.machines: dict[str, Survey] = {}  # by name: all that have taken part
         self.notices: list[str] = []
-        self._members: dict[str, tuple[Survey | None, Any]] = {}  # by address, with the task that keeps its outpost
+        self._members: dict[str, tuple[Survey | None, Any]] = {}  # by address, with the future that keeps the run there
         self._threads: dict[str, int] = {}
         self._lock, self._refreshed, self._closed = threading.Lock(), 0.0, False
         logging.getLogger("distributed").setLevel(logging.CRITICAL)  # we report what matters, once
@@ -72,18 +72,18 @@ class Cluster:
         self, sources: Sequence[Source], ops: Sequence[Operation], seed: int, timeout: float
     ) -> dict[Source, Description]:
         """Send the run to every worker. A backend is available if any of them has it."""
-        files = parcel.gather(sources, ops, self.send)
-        self._job = parcel.pack(Job(ops, [*map(parcel.portable, sources)], seed, timeout, Path.cwd(), files))
+        files = shipping.gather(sources, ops, self.send)
+        self._job = shipping.pack(Job(ops, [*map(shipping.portable, sources)], seed, timeout, Path.cwd(), files))
         modules = [op.reference.module for op in ops if isinstance(op.reference.module, str)]
-        self._code = outpost.fingerprints({"opgauge", *(module.partition(".")[0] for module in modules)})
+        self._code = remote.fingerprints({"opgauge", *(module.partition(".")[0] for module in modules)})
         self._wait_for(lambda: self._members.keys(), "any worker")
         if not self.machines:
             raise SetupError("\n".join([f"no worker at {self.address} can take part", *self.notices]))
         return {source: self._describe(source.label) for source in sources}
 
-    def execute(self, units: Iterable[Unit], batch: int) -> Generator[Any, None, None]:
-        """Results as they come. `units` is read as workers become free, `batch` for each of Dask's tasks."""
-        batches, running = self._batches(iter(units), batch), set[futures.Future[list[Any]]]()
+    def execute(self, tasks: Iterable[CaseTask], batch: int) -> Generator[Any, None, None]:
+        """Results as they come. `tasks` is read as workers become free, and sent `batch` at a time."""
+        batches, running = self._batches(iter(tasks), batch), set[futures.Future[list[Any]]]()
         pool = futures.ThreadPoolExecutor(_MOST_IN_FLIGHT)
         try:
             while True:
@@ -113,31 +113,31 @@ class Cluster:
             if survey and all(op in survey.backends[label].ops for label, op in needs)
         )
 
-    def _batches(self, units: Iterator[Unit], size: int) -> Iterator[list[Unit]]:
-        """A unit's backends stay together, and so share its reference, where the same workers have them."""
-        while some := list(itertools.islice(units, size)):
+    def _batches(self, tasks: Iterator[CaseTask], size: int) -> Iterator[list[CaseTask]]:
+        """A task's backends stay together, and so share its reference, where the same workers have them."""
+        while some := list(itertools.islice(tasks, size)):
             batches = collections.defaultdict(list)
-            for unit in some:
+            for task in some:
                 together = collections.defaultdict(list)
-                for backend in unit.backends:
-                    together[self._able([(backend.label, unit.case.op)])].append(parcel.portable(backend))
+                for backend in task.backends:
+                    together[self._able([(backend.label, task.case.op)])].append(shipping.portable(backend))
                 for workers, backends in together.items():
-                    batches[workers].append(replace(unit, backends=backends))
+                    batches[workers].append(replace(task, backends=backends))
             yield from batches.values()
 
-    def _perform(self, units: Sequence[Unit]) -> list[Any]:
+    def _perform(self, tasks: Sequence[CaseTask]) -> list[Any]:
         """A batch's results count only when all are back, so a lost worker loses none and doubles none."""
-        needs = {(backend.label, unit.case.op) for unit in units for backend in unit.backends}
-        labels, packed = " and ".join(sorted({label for label, _ in needs})), parcel.pack(units)
+        needs = {(backend.label, task.case.op) for task in tasks for backend in task.backends}
+        labels, packed = " and ".join(sorted({label for label, _ in needs})), shipping.pack(tasks)
         for _ in range(_ATTEMPTS):
             workers = self._wait_for(lambda: self._able(needs), f"a worker that has {labels}")
             try:
-                results: list[Any] = self._answer(self._submit(workers, outpost.work, self.run, packed), workers)
+                results: list[Any] = self._answer(self._submit(workers, remote.work, self.run, packed), workers)
             except Gone:
                 time.sleep(1)  # until the scheduler knows too
             else:
                 return results
-        raise ClusterLost(f"the cases from {units[0].case.id} on lost their worker {_ATTEMPTS} times")
+        raise ClusterLost(f"the cases from {tasks[0].case.id} on lost their worker {_ATTEMPTS} times")
 
     def _wait_for(self, find: Callable[[], Collection[str]], what: str) -> Collection[str]:
         deadline = time.monotonic() + PATIENCE
@@ -157,10 +157,10 @@ class Cluster:
             self._threads = present = self._present()
             self._members = {address: member for address, member in self._members.items() if address in present}
             joining = [address for address in present if address not in self._members]
-            tasks = [self._submit([address], outpost.settle, self.run, self._code, self._job) for address in joining]
-            for address, task in zip(joining, tasks, strict=True):
+            sent = [self._submit([address], remote.settle, self.run, self._code, self._job) for address in joining]
+            for address, future in zip(joining, sent, strict=True):
                 try:
-                    self._admit(address, self._answer(task, [address]), task)
+                    self._admit(address, self._answer(future, [address]), future)
                 except Gone:
                     continue
                 except ClusterLost:
@@ -170,8 +170,8 @@ class Cluster:
                     self._members[address] = None, None
             self._refreshed = time.monotonic()
 
-    def _admit(self, address: str, survey: Survey, task: Any) -> None:
-        self.machines[survey.name], self._members[address] = survey, (survey, task)
+    def _admit(self, address: str, survey: Survey, future: Any) -> None:
+        self.machines[survey.name], self._members[address] = survey, (survey, future)
         if survey.facts["numpy"] != np.__version__:
             self.notices.append(f"{survey.name} has NumPy {survey.facts['numpy']}, which may draw other inputs")
 
@@ -184,15 +184,15 @@ class Cluster:
         with self._connected():
             return self._client.submit(pickle.loads, call, workers=[*workers], key=f"opgauge-{secrets.token_hex(8)}")
 
-    def _answer(self, task: Any, workers: Collection[str]) -> Any:
+    def _answer(self, future: Any, workers: Collection[str]) -> Any:
         """Dask moves a task on when its worker dies, but would wait for ever once all that may take it have."""
         try:
-            while not task.done():
+            while not future.done():
                 with contextlib.suppress(TimeoutError):
-                    task.exception(timeout=1)
-                if not task.done() and not self._present().keys() & workers:
+                    future.exception(timeout=1)
+                if not future.done() and not self._present().keys() & workers:
                     raise Gone
-            answer = pickle.loads(task.result(timeout=4 * PATIENCE))
+            answer = pickle.loads(future.result(timeout=4 * PATIENCE))
         except (distributed.KilledWorker, futures.CancelledError, OSError):
             raise Gone from None
         if isinstance(answer, Exception):

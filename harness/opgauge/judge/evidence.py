@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from opgauge.dtypes import Array, is_float, ulp
+from opgauge.isolation.guards import POISONS
 from opgauge.judge.bounds import Bound
-from opgauge.judge.guards import POISONS
 
 VECTOR_WIDTHS = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 _MAP_SIZE = (16, 64)

@@ -47,7 +47,7 @@ class Verdict:
     note: str = ""
 
 
-class Expectation:
+class OutputJudge:
     """The reference and the bounds of one call, computed once for any number of kernels."""
 
     def __init__(
@@ -69,7 +69,7 @@ class Expectation:
         with np.errstate(all="ignore"):
             verdict = self._judge(outputs)
             if verdict.fault and (flushed := flush_subnormals(self.inputs)):
-                other = Expectation(self.op, flushed, self.attributes, self.gates)._judge(outputs)
+                other = OutputJudge(self.op, flushed, self.attributes, self.gates)._judge(outputs)
                 if not other.fault:
                     return replace(other, note="reads subnormal inputs as zero")
         return verdict

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from opgauge.bench.contest import Timing, geometric_means
+from opgauge.bench.comparison import Timing, geometric_means
 from opgauge.machine import cpu_count, cpu_name
 from opgauge.report.json_file import render_document
 from opgauge.report.terminal import Cell, say, table
-from opgauge.run.plan import Plan
+from opgauge.run.plan import RunPlan
 
 
 def duration(seconds: float | None) -> str:
@@ -35,7 +35,7 @@ def _row(timing: Timing, is_first: bool) -> list[Cell]:
     ]
 
 
-def show_timings(plan: Plan, timings: Sequence[Timing]) -> None:
+def show_timings(plan: RunPlan, timings: Sequence[Timing]) -> None:
     shown = [timing for timing in timings if timing.status != "skip"]
     rows = [_row(timing, i == 0 or shown[i - 1].case != timing.case) for i, timing in enumerate(shown)]
     table(
@@ -58,7 +58,7 @@ def show_timings(plan: Plan, timings: Sequence[Timing]) -> None:
         say(f"{label}: {mean:.2f}x, the geometric mean of {count}")
 
 
-def render_timings_json(plan: Plan, timings: Sequence[Timing]) -> str:
+def render_timings_json(plan: RunPlan, timings: Sequence[Timing]) -> str:
     environment = plan.environment() | {"threads": cpu_count()}
     rows = [asdict(timing) | {"median": timing.median, "spread": timing.spread} for timing in timings]
     return render_document(environment=environment, notices=plan.notices([]), timings=rows)

@@ -10,7 +10,7 @@ from opgauge.cases.case import Case
 from opgauge.judge.verdict import Score
 from opgauge.report import diagnosis
 from opgauge.report.text import totals_text
-from opgauge.run.plan import Plan
+from opgauge.run.plan import RunPlan
 from opgauge.run.results import Result, count_statuses, exit_status
 
 
@@ -48,9 +48,9 @@ class Section:
 
 
 class Summary:
-    def __init__(self, plan: Plan, results: Sequence[Result], seconds: float) -> None:
+    def __init__(self, plan: RunPlan, results: Sequence[Result], seconds: float) -> None:
         self.plan, self.seconds = plan, seconds
-        self.cases = {unit.case.id: unit.case for unit in plan.units}
+        self.cases = {task.case.id: task.case for task in plan.tasks}
         order = {id: position for position, id in enumerate(self.cases)}
         labels = [backend.label for backend in plan.backends]
         self.results = sorted(results, key=lambda result: (order[result.case], labels.index(result.backend)))

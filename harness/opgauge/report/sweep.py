@@ -8,7 +8,7 @@ from opgauge.dtypes import show
 from opgauge.report.json_file import render_document
 from opgauge.report.terminal import STYLES, Cell, printed_lines, say, show_ending, table
 from opgauge.report.text import figure, share_text
-from opgauge.run.plan import Plan
+from opgauge.run.plan import RunPlan
 from opgauge.run.results import Result, count_statuses, exit_status
 from opgauge.sweep.inputs import value_at
 from opgauge.sweep.runner import Sweep
@@ -18,7 +18,7 @@ _SHOWN_SPANS = 6
 
 
 class SweepReport:
-    def __init__(self, plan: Plan, sweeps: Collection[Sweep], seconds: float) -> None:
+    def __init__(self, plan: RunPlan, sweeps: Collection[Sweep], seconds: float) -> None:
         self.plan, self.seconds = plan, seconds
         self.rows = [(sweep, plan.settle(sweep.result())) for sweep in sweeps]
         results = [result for _, result in self.rows]

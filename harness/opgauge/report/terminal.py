@@ -10,7 +10,7 @@ from rich.text import Text
 
 from opgauge.report.summary import Finding, Section, Summary
 from opgauge.report.text import figure, printable, share_text, totals_text
-from opgauge.run.plan import Plan
+from opgauge.run.plan import RunPlan
 from opgauge.run.results import STATUSES, Result
 
 STYLES = {"pass": "green", "fail": "bold red", "xfail": "yellow", "skip": "yellow"}
@@ -91,7 +91,7 @@ def show(summary: Summary) -> None:
     show_ending(summary.plan, summary.notices, summary.counts, summary.exit_status, summary.seconds)
 
 
-def show_ending(plan: Plan, notices: Sequence[str], counts: Mapping[str, int], status: int, seconds: float) -> None:
+def show_ending(plan: RunPlan, notices: Sequence[str], counts: Mapping[str, int], status: int, seconds: float) -> None:
     for backend, device in plan.devices.items():
         if device != "host":
             say((f"{backend}: {device}", "dim"))

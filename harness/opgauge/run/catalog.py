@@ -10,10 +10,10 @@ from pathlib import Path
 from opgauge import plugins
 from opgauge.cases.expand import benchmarks_of, cases_of
 from opgauge.errors import SetupError
+from opgauge.isolation.backend import LOAD_SECONDS, IsolatedBackend
+from opgauge.isolation.caller import Description
+from opgauge.isolation.worker import Worker, WorkerLost
 from opgauge.plugins import Plugin, Source
-from opgauge.run.executor import Description
-from opgauge.run.sandbox import LOAD_SECONDS, Sandbox
-from opgauge.run.worker import Worker, WorkerLost
 from opgauge.spec.model import Operation
 from opgauge.spec.reader import load_specs
 
@@ -70,7 +70,7 @@ def describe(
 
     def ask(source: Source) -> Description:
         try:
-            description = surveyed.get(source) or Sandbox(source, LOAD_SECONDS).describe(ops)
+            description = surveyed.get(source) or IsolatedBackend(source, LOAD_SECONDS).describe(ops)
         except SetupError as error:
             if sources[source]:
                 raise

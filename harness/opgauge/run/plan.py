@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 from opgauge.cases.expand import benchmarks_of, cases_of
 from opgauge.cases.selection import Cases, choose_cases, choose_operations, keyword_filter, narrowed, pair_id
 from opgauge.errors import SetupError
+from opgauge.isolation.caller import Description
 from opgauge.machine import cpu_count, describe_machine
 from opgauge.plugins import Source
 from opgauge.run import DEFAULT_TIMEOUT, expected
+from opgauge.run.case_runner import CaseTask
 from opgauge.run.catalog import Catalog
-from opgauge.run.executor import Description
 from opgauge.run.results import Result
 from opgauge.run.scheduler import execute
-from opgauge.run.session import Unit
 from opgauge.spec.document import Node, parse
 from opgauge.spec.model import Operation
 from opgauge.spec.overrides import Override, load_overrides
@@ -45,7 +45,7 @@ class Request:
     workloads: Sequence[str] = ()  # as YAML, in place of the spec's benchmarks
 
 
-class Plan:
+class RunPlan:
     def __init__(self, request: Request, cluster: "Cluster | None" = None, cases: Cases | None = None) -> None:
         """`cases` gives an operation's, if they are not those of its spec."""
         if not request.timeout > 0:
@@ -82,11 +82,11 @@ class Plan:
         ]
         wanted = narrowed(request.keyword, pairs, lambda pair: (pair[0].id, pair_id(pair[0].id, pair[1].label)))
         by_case = itertools.groupby(wanted, key=lambda pair: pair[0])
-        self.units = [Unit(case, [backend for _, backend in group]) for case, group in by_case]
+        self.tasks = [CaseTask(case, [backend for _, backend in group]) for case, group in by_case]
 
     @property
     def size(self) -> int:
-        return sum(len(unit.backends) for unit in self.units)
+        return sum(len(task.backends) for task in self.tasks)
 
     @property
     def devices(self) -> dict[str, str]:
@@ -113,23 +113,23 @@ class Plan:
 
     def require_work(self) -> None:
         self.require_kernels()
-        if not self.units:
+        if not self.tasks:
             raise SetupError("nothing to run: no case matches the selection; `opgauge list cases` shows them")
 
     def settle(self, result: Result) -> Result:
         return expected.settle(result, self.expected[result.backend])
 
-    def execute(self, units: Iterable[Unit], jobs: int, batch: int) -> Generator[Any, None, None]:
+    def execute(self, tasks: Iterable[CaseTask], jobs: int, batch: int) -> Generator[Any, None, None]:
         """In `jobs` judges here, or on the cluster in batches."""
         if self.cluster:
-            return self.cluster.execute(units, batch)
-        return execute(self.ops, units, self.request.seed, self.request.timeout, jobs)
+            return self.cluster.execute(tasks, batch)
+        return execute(self.ops, tasks, self.request.seed, self.request.timeout, jobs)
 
     def run(self, jobs: int | None = None) -> Generator[Result, None, None]:
         """Results as they come. Closing the iterator stops the workers."""
-        useful = math.ceil(len(self.units) / _CASES_WORTH_A_CORE)
-        jobs = min(jobs, len(self.units)) if jobs else min(cpu_count(), max(useful, 2), len(self.units))
-        results = self.execute(self.units, jobs, _CASES_WORTH_A_TASK)
+        useful = math.ceil(len(self.tasks) / _CASES_WORTH_A_CORE)
+        jobs = min(jobs, len(self.tasks)) if jobs else min(cpu_count(), max(useful, 2), len(self.tasks))
+        results = self.execute(self.tasks, jobs, _CASES_WORTH_A_TASK)
         try:
             yield from map(self.settle, results)
         finally:

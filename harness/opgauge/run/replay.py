@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from opgauge.cases.data import CaseData
 from opgauge.cases.expand import MAX_CASE_BYTES
-from opgauge.cases.trial import Trial
 from opgauge.dtypes import DTYPES, Array, name_of
 from opgauge.errors import SetupError
 from opgauge.files import write_atomically
 from opgauge.judge.reference import Reference, as_references
-from opgauge.run.examiner import Examiner
+from opgauge.run.case_judge import CaseJudge
 from opgauge.spec.document import parse
 from opgauge.spec.overrides import Override, apply_overrides
 from opgauge.spec.reader import read_spec
@@ -28,7 +28,7 @@ MAX_BYTES = 16 * MAX_CASE_BYTES  # unpacked: references are float64, and come wi
 
 @dataclass(frozen=True)
 class Replay:
-    examiner: Examiner
+    examiner: CaseJudge
     backend: str  # as `--backend` takes it
     case: str  # the one that it was shrunk from
     reason: str
@@ -106,7 +106,7 @@ def _read(arrays: Any, path: Path) -> Replay:
             op, parse(json.dumps(header["overrides"], ensure_ascii=False).encode(), str(path))
         )
     inputs, decoys = ([*map(fetch, header[key])] for key in ("inputs", "decoys"))
-    trial = Trial(inputs=inputs, decoy_inputs=decoys, **{name: header["trial"][name] for name in _PLAIN_FIELDS})
+    trial = CaseData(inputs=inputs, decoy_inputs=decoys, **{name: header["trial"][name] for name in _PLAIN_FIELDS})
     references = [
         Reference(
             **{part: fetch(entry) for part, entry in stored.items() if part != "context"},
@@ -114,7 +114,7 @@ def _read(arrays: Any, path: Path) -> Replay:
         )
         for stored in header["references"]
     ]
-    examiner = Examiner(op, trial, references or None)
+    examiner = CaseJudge(op, trial, references or None)
     if references:
         as_references(op.reference, tuple(references), op, examiner.expectation.layouts)
     here, original = header["backend"]

@@ -1,4 +1,4 @@
-"""Spreads units of work over judge processes, one for each core."""
+"""Spreads tasks over judge processes, one for each core."""
 
 import functools
 import queue
@@ -7,35 +7,35 @@ from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
 from opgauge.errors import SetupError
-from opgauge.run.session import Session, Unit
-from opgauge.run.worker import Worker, WorkerLost
+from opgauge.isolation.worker import Worker, WorkerLost
+from opgauge.run.case_runner import CaseRunner, CaseTask
 from opgauge.spec.model import Operation
 
 
-def perform(session: Session, unit: Unit) -> list[Any]:
-    return unit.perform(session)
+def perform(runner: CaseRunner, task: CaseTask) -> list[Any]:
+    return task.perform(runner)
 
 
 def execute(
-    ops: Sequence[Operation], units: Iterable[Unit], seed: int, timeout: float, jobs: int
+    ops: Sequence[Operation], tasks: Iterable[CaseTask], seed: int, timeout: float, jobs: int
 ) -> Generator[Any, None, None]:
-    """Results as they come. `units` is read as judges become free; closing the iterator stops every worker."""
-    pending, lock, stopped = iter(units), threading.Lock(), threading.Event()
+    """Results as they come. `tasks` is read as judges become free; closing the iterator stops every worker."""
+    pending, lock, stopped = iter(tasks), threading.Lock(), threading.Event()
     finished: queue.SimpleQueue[list[Any] | BaseException | None] = queue.SimpleQueue()
-    judges: list[Worker[Session]] = []
+    judges: list[Worker[CaseRunner]] = []
 
-    def take() -> Unit | None:
+    def take() -> CaseTask | None:
         with lock:
             return None if stopped.is_set() else next(pending, None)
 
     def drive() -> None:
-        judge = unit = None
+        judge = task = None
         try:
-            judges.append(judge := Worker(functools.partial(Session, ops, seed, timeout)))
-            while unit := take():
-                finished.put(judge.call(perform, unit))
+            judges.append(judge := Worker(functools.partial(CaseRunner, ops, seed, timeout)))
+            while task := take():
+                finished.put(judge.call(perform, task))
         except WorkerLost as lost:
-            where = f" in the case {unit.case.id}" if unit else ""
+            where = f" in the case {task.case.id}" if task else ""
             finished.put(SetupError(f"the process that computes references was lost{where}: {lost}"))
         except BaseException as error:
             finished.put(error)

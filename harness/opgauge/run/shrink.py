@@ -4,17 +4,17 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from opgauge.cases.trial import Trial
+from opgauge.cases.data import CaseData
 from opgauge.errors import SetupError
+from opgauge.isolation.backend import IsolatedBackend
 from opgauge.judge.verdict import Fault
-from opgauge.run.examiner import Examiner
-from opgauge.run.sandbox import Sandbox
+from opgauge.run.case_judge import CaseJudge
 from opgauge.spec.model import Operation
 
 _SHORTEST_WAIT = 1.0  # seconds: a smaller input that hangs must not cost a whole timeout
 
 
-def shrink(examiner: Examiner, sandbox: Sandbox, fault: Fault, seconds: float) -> tuple[Examiner, Fault]:
+def shrink(examiner: CaseJudge, sandbox: IsolatedBackend, fault: Fault, seconds: float) -> tuple[CaseJudge, Fault]:
     """The smallest trial found in `seconds` that fails with the same kind of fault."""
     op, deadline, timeout = examiner.op, time.monotonic() + seconds, sandbox.timeout
     while True:
@@ -23,7 +23,7 @@ def shrink(examiner: Examiner, sandbox: Sandbox, fault: Fault, seconds: float) -
                 return examiner, fault
             try:
                 sandbox.timeout = min(max(left, _SHORTEST_WAIT), timeout)
-                candidate = Examiner(op, trial)
+                candidate = CaseJudge(op, trial)
                 if candidate.refusals != examiner.refusals:
                     continue
                 found = candidate.verdict(sandbox.exercise(op, trial)).fault
@@ -38,7 +38,7 @@ def shrink(examiner: Examiner, sandbox: Sandbox, fault: Fault, seconds: float) -
             return examiner, fault
 
 
-def sizes_of(op: Operation, trial: Trial) -> dict[str, int]:
+def sizes_of(op: Operation, trial: CaseData) -> dict[str, int]:
     """Every axis of the inputs by name, and every attribute that is the length of an output."""
     sizes: dict[str, int] = {}
     for tensor, array in zip(op.inputs, trial.inputs, strict=True):
@@ -48,7 +48,7 @@ def sizes_of(op: Operation, trial: Trial) -> dict[str, int]:
     return sizes | {name: value for name, value in trial.attributes.items() if name in lengths}
 
 
-def _smaller(op: Operation, trial: Trial) -> Iterator[Trial]:
+def _smaller(op: Operation, trial: CaseData) -> Iterator[CaseData]:
     """The boldest cuts first. Cutting a power of two keeps a length's remainders, which tail faults depend on."""
     cuts = [
         (name, size, kept)

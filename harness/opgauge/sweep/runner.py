@@ -1,4 +1,4 @@
-"""Cuts sweeps into stretches, and puts their tallies together in order, whoever judged them."""
+"""Cuts sweeps into tasks, and puts their tallies together in order, whoever judged them."""
 
 import contextlib
 from collections.abc import Generator, Iterator
@@ -8,14 +8,14 @@ from opgauge.cases.case import Case
 from opgauge.dtypes import DTYPES, DType, show
 from opgauge.judge.error_sample import EXACT_LIMIT
 from opgauge.machine import cpu_count
-from opgauge.run.plan import Plan
+from opgauge.run.plan import RunPlan
 from opgauge.run.results import Result
 from opgauge.sweep.inputs import positions_between, value_at
 from opgauge.sweep.spans import Example, worst_of
-from opgauge.sweep.stretch import Part, Stretch
 from opgauge.sweep.tally import Tally
+from opgauge.sweep.task import Part, SweepTask
 
-STRETCH = 1 << 23  # inputs in a unit of work
+TASK_SIZE = 1 << 23  # inputs in a task
 
 
 @dataclass
@@ -64,9 +64,9 @@ class Sweep:
 
 
 class Sweeper:
-    def __init__(self, plan: Plan, between: tuple[float, float] | None = None) -> None:
+    def __init__(self, plan: RunPlan, between: tuple[float, float] | None = None) -> None:
         self.plan, self.sweeps, ops = plan, dict[tuple[str, str], Sweep](), {op.name: op for op in plan.ops}
-        for case, backend in ((unit.case, backend) for unit in plan.units for backend in unit.backends):
+        for case, backend in ((task.case, backend) for task in plan.tasks for backend in task.backends):
             if positions := positions_between(between, DTYPES[case.dtype]):
                 output = case.blank_arrays(ops[case.op])[1][0].dtype
                 self.sweeps[case.id, backend.label] = Sweep(case, backend.label, positions, output)
@@ -74,21 +74,23 @@ class Sweeper:
     @property
     def size(self) -> int:
         """How many parts there will be, at most."""
-        return sum(-(-len(sweep.positions) // STRETCH) for sweep in self.sweeps.values())
+        return sum(-(-len(sweep.positions) // TASK_SIZE) for sweep in self.sweeps.values())
 
     def run(self, jobs: int | None = None) -> Generator[Sweep, None, None]:
         """Gives a sweep each time that it has gained a part."""
-        parts = self.plan.execute(self._stretches(), min(jobs or cpu_count(), self.size), batch=1)
+        parts = self.plan.execute(self._tasks(), min(jobs or cpu_count(), self.size), batch=1)
         with contextlib.closing(parts):
             for part in parts:
                 self.sweeps[part.case, part.backend].add(part)
                 yield self.sweeps[part.case, part.backend]
 
-    def _stretches(self) -> Iterator[Stretch]:
+    def _tasks(self) -> Iterator[SweepTask]:
         """The short sweeps come first. One that has ended gets no more."""
-        for unit in sorted(self.plan.units, key=lambda unit: DTYPES[unit.case.dtype].itemsize):
-            sweeps = {b: sweep for b in unit.backends if (sweep := self.sweeps.get((unit.case.id, b.label)))}
+        for task in sorted(self.plan.tasks, key=lambda task: DTYPES[task.case.dtype].itemsize):
+            sweeps = {b: sweep for b in task.backends if (sweep := self.sweeps.get((task.case.id, b.label)))}
             positions = next((sweep.positions for sweep in sweeps.values()), range(0))
-            for start in range(0, len(positions), STRETCH):
+            for start in range(0, len(positions), TASK_SIZE):
                 if going := [backend for backend, sweep in sweeps.items() if not sweep.tally.has_ended]:
-                    yield Stretch(unit.case, going, positions[start : start + STRETCH], len(positions) > EXACT_LIMIT)
+                    yield SweepTask(
+                        task.case, going, positions[start : start + TASK_SIZE], len(positions) > EXACT_LIMIT
+                    )

@@ -10,7 +10,7 @@ from opgauge.errors import Mismatch
 from opgauge.judge.bounds import Bound
 from opgauge.judge.distortion import DistortionStats
 from opgauge.judge.reference import evaluate_with_slack
-from opgauge.judge.verdict import Expectation, Fault, flush_subnormals, is_slight
+from opgauge.judge.verdict import Fault, OutputJudge, flush_subnormals, is_slight
 from opgauge.spec.model import Attributes, Operation
 from opgauge.sweep.spans import Example, Span, groups, joined
 
@@ -71,12 +71,12 @@ class Block:
         self._judged.append((content, tally))
         return tally
 
-    def _expect(self, x: Array) -> Expectation:
+    def _expect(self, x: Array) -> OutputJudge:
         references = evaluate_with_slack(self.op, [x], self.attributes, elementwise=True)
-        return Expectation(self.op, [x], self.attributes, {}, references)
+        return OutputJudge(self.op, [x], self.attributes, {}, references)
 
     @functools.cached_property
-    def _expectation(self) -> Expectation:
+    def _expectation(self) -> OutputJudge:
         return self._expect(self.x)
 
     def _judge(self, y: Array) -> Tally:

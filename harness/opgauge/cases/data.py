@@ -10,7 +10,7 @@ from opgauge.spec.model import Attributes, Inputs, Operation, layouts_of
 
 
 @dataclass(frozen=True)
-class Trial:
+class CaseData:
     """The judged call, and the decoys that go before it to show up stale state."""
 
     inputs: Inputs
@@ -24,12 +24,12 @@ class Trial:
     once: bool = False  # only the judged call, as in a sweep
 
 
-def make_trial(op: Operation, case: Case, seed: int) -> Trial:
+def make_data(op: Operation, case: Case, seed: int) -> CaseData:
     rng = case.generator(seed)
     inputs, decoys = case.draw(rng), case.draw(rng)
     skew = max(int(rng.integers(-4, 8)), 0)  # aligned now and then, since kernels have a path for that too
     others = None if case.refused else _other_attributes(op, inputs, case.attributes, rng)
-    return Trial(inputs, case.attributes, decoys, others, case.gaps, case.gates, case.sample, skew)
+    return CaseData(inputs, case.attributes, decoys, others, case.gaps, case.gates, case.sample, skew)
 
 
 def _other_attributes(

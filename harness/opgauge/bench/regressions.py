@@ -45,7 +45,7 @@ def git(*arguments: str) -> str:
     return done.stdout.strip()
 
 
-class Gate:
+class RegressionCheck:
     def __init__(self, slower: float, less_accurate: float, bench: Sequence[str]) -> None:
         try:
             from asv import config, machine, util

@@ -6,12 +6,12 @@ import math
 import time
 from collections.abc import Sequence
 
-from opgauge.cases.trial import Trial
+from opgauge.cases.data import CaseData
 from opgauge.errors import SetupError
+from opgauge.isolation.caller import Description, KernelCaller, Observation
+from opgauge.isolation.worker import Worker, WorkerLost
 from opgauge.judge.verdict import Fault
 from opgauge.plugins import Source
-from opgauge.run.executor import Description, Executor, Observation
-from opgauge.run.worker import Worker, WorkerLost
 from opgauge.spec.model import Operation
 
 LOAD_SECONDS = 120.0  # importing a framework may take far longer than any case
@@ -19,11 +19,11 @@ MEMORY_ALLOWANCE = 4 << 30  # beyond what the backend holds once loaded
 MEMORY_PER_INPUT_BYTE = 16
 
 
-class Sandbox:
+class IsolatedBackend:
     def __init__(self, source: Source, timeout: float) -> None:
         self.source, self.timeout = source, timeout
         self.printed = ""  # by the last trial
-        self.worker: Worker[Executor] | None = None
+        self.worker: Worker[KernelCaller] | None = None
         self._ops: dict[str, Operation] = {}
         self._loaded_memory = 0
         self._hangs = collections.Counter[str]()
@@ -31,13 +31,13 @@ class Sandbox:
 
     def describe(self, ops: Sequence[Operation]) -> Description:
         try:
-            return self._start().call(Executor.describe, ops)
+            return self._start().call(KernelCaller.describe, ops)
         except WorkerLost as lost:
             return Description(f"its availability check failed: {lost}")
         finally:
             self.close()
 
-    def exercise(self, op: Operation, trial: Trial) -> Observation:
+    def exercise(self, op: Operation, trial: CaseData) -> Observation:
         used = self.worker is not None
         observation = self._attempt(op, trial, fence=True)
         fault = observation.fault
@@ -61,10 +61,10 @@ class Sandbox:
             self.worker.close()
         self.worker, self._ops = None, {}
 
-    def _start(self) -> Worker[Executor]:
+    def _start(self) -> Worker[KernelCaller]:
         if self.worker is None:
             try:
-                self.worker = Worker(functools.partial(Executor, self.source), max(LOAD_SECONDS, self.timeout))
+                self.worker = Worker(functools.partial(KernelCaller, self.source), max(LOAD_SECONDS, self.timeout))
             except WorkerLost as lost:
                 raise SetupError(f"the backend {self.source.label} can't be loaded: {lost}") from None
             self._loaded_memory = self.worker.memory
@@ -76,16 +76,16 @@ class Sandbox:
             return self.timeout
         return min(self.timeout, max(2, math.ceil(20 * self._slowest)))
 
-    def _attempt(self, op: Operation, trial: Trial, fence: bool) -> Observation:
+    def _attempt(self, op: Operation, trial: CaseData, fence: bool) -> Observation:
         worker = self._start()
         size = sum(array.nbytes for array in trial.inputs if array is not None)
         worker.timeout, started = self._patience(op), time.monotonic()
         worker.max_memory = self._loaded_memory + MEMORY_ALLOWANCE + MEMORY_PER_INPUT_BYTE * size
         try:
             if self._ops.get(op.name) is not op:
-                worker.call(Executor.learn, op)
+                worker.call(KernelCaller.learn, op)
                 self._ops[op.name] = op
-            observation = worker.call(Executor.exercise, op.name, trial, fence)
+            observation = worker.call(KernelCaller.exercise, op.name, trial, fence)
             self._slowest = max(self._slowest, time.monotonic() - started)
         except WorkerLost as lost:
             self._hangs[op.name] += lost.kind == "hang"

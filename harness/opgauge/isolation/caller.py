@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opgauge.backend import Kernel, dtypes_of
-from opgauge.cases.trial import Trial
+from opgauge.cases.data import CaseData
 from opgauge.dtypes import Array
 from opgauge.errors import SetupError
-from opgauge.judge.guards import POISONS, Guarded, fenced
+from opgauge.isolation.guards import POISONS, Guarded, fenced
 from opgauge.judge.verdict import Fault
 from opgauge.plugins import Source
 from opgauge.spec.document import read_bytes
@@ -54,7 +54,7 @@ class _Misbehaved(Exception):
         self.fault = Fault(kind, reason)
 
 
-class Executor:
+class KernelCaller:
     def __init__(self, source: Source, reraise: bool = False) -> None:
         """With `reraise`, a kernel's exception goes on up, to a debugger."""
         try:
@@ -84,7 +84,7 @@ class Executor:
     def learn(self, op: Operation) -> None:
         self.ops[op.name] = op
 
-    def exercise(self, name: str, trial: Trial, fence: bool = True) -> Observation:
+    def exercise(self, name: str, trial: CaseData, fence: bool = True) -> Observation:
         try:
             with np.errstate(all="ignore"):
                 return Observation(_Exercise(self, self.ops[name], trial).run(fence))
@@ -111,7 +111,7 @@ class _Exercise:
     4. the same again, with another poison, and with the inputs ending at a protected page.
     """
 
-    def __init__(self, executor: Executor, op: Operation, trial: Trial) -> None:
+    def __init__(self, executor: KernelCaller, op: Operation, trial: CaseData) -> None:
         self.backend, self.op, self.trial = executor.backend, op, trial
         self.layouts = layouts_of(trial.inputs)
         self.inputs = [

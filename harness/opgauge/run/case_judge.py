@@ -6,18 +6,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from opgauge.cases.trial import Trial
+from opgauge.cases.data import CaseData
 from opgauge.dtypes import Array
+from opgauge.isolation.caller import Observation
 from opgauge.judge.reference import Reference
-from opgauge.judge.verdict import Expectation, Fault, Verdict
-from opgauge.run.executor import Observation
+from opgauge.judge.verdict import Fault, OutputJudge, Verdict
 from opgauge.spec.model import Operation, layouts_of
 
 
-class Examiner:
+class CaseJudge:
     """Judges what any kernel did with one trial. The reference is computed at most once."""
 
-    def __init__(self, op: Operation, trial: Trial, references: Sequence[Reference] | None = None) -> None:
+    def __init__(self, op: Operation, trial: CaseData, references: Sequence[Reference] | None = None) -> None:
         self.op, self.trial, self._references = op, trial, references
         scope = op.bind(layouts_of(trial.inputs), trial.attributes)
         self._sampled = {  # evenly spread, with both ends
@@ -30,11 +30,11 @@ class Examiner:
         self.invalid = [rule for rule in self.refusals if rule.verdict == "invalid"]
 
     @functools.cached_property
-    def expectation(self) -> Expectation:
+    def expectation(self) -> OutputJudge:
         inputs = self.trial.inputs
         for size, positions in self._sampled.items():
             inputs = self.op.take(inputs, size, positions)
-        return Expectation(self.op, inputs, self.trial.attributes, self.trial.gates, self._references)
+        return OutputJudge(self.op, inputs, self.trial.attributes, self.trial.gates, self._references)
 
     def judge(self, outputs: Sequence[Array]) -> Verdict:
         for size, positions in self._sampled.items():

@@ -1,13 +1,13 @@
-"""A sweep's unit of work, as a judge performs it."""
+"""One part of a sweep, as a judge performs it."""
 
 from dataclasses import dataclass, replace
 
-from opgauge.cases.trial import Trial
+from opgauge.cases.data import CaseData
 from opgauge.dtypes import DTYPES, show
+from opgauge.isolation.caller import Observation
 from opgauge.plugins import Source
-from opgauge.run.examiner import Examiner
-from opgauge.run.executor import Observation
-from opgauge.run.session import Session, Unit
+from opgauge.run.case_judge import CaseJudge
+from opgauge.run.case_runner import CaseRunner, CaseTask
 from opgauge.sweep.inputs import as_input, value_at, values_at
 from opgauge.sweep.tally import Block, Tally
 
@@ -17,7 +17,7 @@ _BLOCK = 1 << 16
 
 @dataclass(frozen=True)
 class Part:
-    """What one backend did with one stretch."""
+    """What one backend did with one task's inputs."""
 
     backend: str
     case: str
@@ -28,12 +28,12 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Stretch(Unit):
+class SweepTask(CaseTask):
     positions: range
     compacts: bool  # whether the sweep is too long for an exact median
 
-    def perform(self, session: Session) -> list[Part]:
-        op, tallies = session.ops[self.case.op], {backend: Tally() for backend in self.backends}
+    def perform(self, runner: CaseRunner) -> list[Part]:
+        op, tallies = runner.ops[self.case.op], {backend: Tally() for backend in self.backends}
         printed = dict.fromkeys(self.backends, "")
         for start in range(0, len(self.positions), CALL):
             positions, outputs = self.positions[start : start + CALL], {}
@@ -41,11 +41,11 @@ class Stretch(Unit):
             for backend, tally in tallies.items():
                 if tally.has_ended:
                     continue
-                if (seen := self._call(session, backend, positions)).outputs:
+                if (seen := self._call(runner, backend, positions)).outputs:
                     outputs[backend] = seen.outputs[0][0]
                 else:
-                    printed[backend] = session.sandbox(backend).printed
-                    tally.merge(self._ending(session, backend, positions, seen))
+                    printed[backend] = runner.sandbox(backend).printed
+                    tally.merge(self._ending(runner, backend, positions, seen))
             for at in range(0, len(positions), _BLOCK):
                 block = Block(op, x[..., at : at + _BLOCK], self.case.attributes, positions[at])
                 for backend, y in outputs.items():
@@ -55,22 +55,22 @@ class Stretch(Unit):
                 tally.stats.compact()
         return [Part(b.label, self.case.id, self.positions, tally, printed[b]) for b, tally in tallies.items()]
 
-    def _trial(self, session: Session, positions: range) -> Trial:
-        x = as_input(session.ops[self.case.op], values_at(positions, DTYPES[self.case.dtype]))
-        return Trial([x], self.case.attributes, [], None, {}, {}, {}, skew=0, once=True)
+    def _trial(self, runner: CaseRunner, positions: range) -> CaseData:
+        x = as_input(runner.ops[self.case.op], values_at(positions, DTYPES[self.case.dtype]))
+        return CaseData([x], self.case.attributes, [], None, {}, {}, {}, skew=0, once=True)
 
-    def _call(self, session: Session, backend: Source, positions: range) -> Observation:
-        return session.sandbox(backend).exercise(session.ops[self.case.op], self._trial(session, positions))
+    def _call(self, runner: CaseRunner, backend: Source, positions: range) -> Observation:
+        return runner.sandbox(backend).exercise(runner.ops[self.case.op], self._trial(runner, positions))
 
-    def _ending(self, session: Session, backend: Source, positions: range, seen: Observation) -> Tally:
+    def _ending(self, runner: CaseRunner, backend: Source, positions: range, seen: Observation) -> Tally:
         """Why a call gave no outputs, and on which inputs."""
-        if skip := session.skip_reason(self.case, backend, seen):
+        if skip := runner.skip_reason(self.case, backend, seen):
             return Tally(skip=skip)
-        fault = Examiner(session.ops[self.case.op], self._trial(session, positions)).verdict(seen).fault
+        fault = CaseJudge(runner.ops[self.case.op], self._trial(runner, positions)).verdict(seen).fault
         assert fault
         while len(positions) > 1 and fault.kind in ("crash", "error"):  # the others are too slow, or blame no input
             halves = positions[: len(positions) // 2], positions[len(positions) // 2 :]
-            if not (half := next((h for h in halves if not self._call(session, backend, h).outputs), None)):
+            if not (half := next((h for h in halves if not self._call(runner, backend, h).outputs), None)):
                 break
             positions = half
         ends = dict.fromkeys(show(value_at(at, DTYPES[self.case.dtype])) for at in (positions[0], positions[-1]))

@@ -8,24 +8,24 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from opgauge.cases.case import Case
+from opgauge.cases.data import make_data
 from opgauge.cases.expand import cases_of
-from opgauge.cases.trial import make_trial
 from opgauge.errors import SetupError
+from opgauge.isolation.backend import IsolatedBackend
+from opgauge.isolation.caller import Observation
 from opgauge.plugins import Source
 from opgauge.run import DEFAULT_TIMEOUT
-from opgauge.run.examiner import Examiner
-from opgauge.run.executor import Observation
+from opgauge.run.case_judge import CaseJudge
 from opgauge.run.results import Result
-from opgauge.run.sandbox import Sandbox
 from opgauge.spec.model import Operation
 
 
-class Session:
+class CaseRunner:
     def __init__(self, ops: Sequence[Operation], seed: int = 0, timeout: float = DEFAULT_TIMEOUT) -> None:
         self.ops, self.seed, self.timeout = {op.name: op for op in ops}, seed, timeout
-        self._sandboxes: dict[Source, Sandbox] = {}
+        self._sandboxes: dict[Source, IsolatedBackend] = {}
         self._left_out: dict[tuple[Source, str, str, Any], bool] = {}
-        self._current: tuple[str, Examiner] | None = None
+        self._current: tuple[str, CaseJudge] | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -44,15 +44,15 @@ class Session:
         for worker in workers:
             worker.resume()
 
-    def sandbox(self, backend: Source) -> Sandbox:
+    def sandbox(self, backend: Source) -> IsolatedBackend:
         if backend not in self._sandboxes:
-            self._sandboxes[backend] = Sandbox(backend, self.timeout)
+            self._sandboxes[backend] = IsolatedBackend(backend, self.timeout)
         return self._sandboxes[backend]
 
-    def examiner(self, case: Case) -> Examiner:
+    def examiner(self, case: Case) -> CaseJudge:
         if not self._current or self._current[0] != case.id:
             op = self.ops[case.op]
-            self._current = case.id, Examiner(op, make_trial(op, case, self.seed))
+            self._current = case.id, CaseJudge(op, make_data(op, case, self.seed))
         return self._current[1]
 
     def run(self, case: Case, backend: Source) -> Result:
@@ -90,7 +90,7 @@ class Session:
                 alike = [c for c in alike if all(0 not in d.layout.shape for d in c.draws.values() if d)]
                 alike.sort(key=lambda c: c.elements)
                 self._left_out[key] = bool(alike) and all(
-                    self.sandbox(backend).exercise(op, make_trial(op, c, self.seed)).refusal == "unsupported"
+                    self.sandbox(backend).exercise(op, make_data(op, c, self.seed)).refusal == "unsupported"
                     for c in alike
                 )
             if self._left_out[key]:
@@ -99,14 +99,14 @@ class Session:
 
 
 @dataclass(frozen=True)
-class Unit:
+class CaseTask:
     """One case with all its backends, so that they share its reference."""
 
     case: Case
     backends: Sequence[Source]
 
-    def perform(self, session: Session) -> list[Any]:
-        return [session.run(self.case, backend) for backend in self.backends]
+    def perform(self, runner: CaseRunner) -> list[Any]:
+        return [runner.run(self.case, backend) for backend in self.backends]
 
 
 def _enumerated(op: Operation, case: Case) -> Mapping[str, Any]:

@@ -21,7 +21,7 @@ from typing import Any, Concatenate, Generic, NoReturn, ParamSpec, TypeVar
 import psutil
 
 from opgauge.errors import SetupError
-from opgauge.run import forkserver
+from opgauge.isolation import forkserver
 
 T = TypeVar("T")
 R = TypeVar("R")

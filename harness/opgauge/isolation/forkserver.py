@@ -50,8 +50,8 @@ def serve(descriptor: int) -> None:
     global _control
     import gc
 
-    import opgauge.run.session  # noqa: F401 - all that a worker needs, imported once
-    from opgauge.run.worker import serve_requests
+    import opgauge.run.case_runner  # noqa: F401 - all that a worker needs, imported once
+    from opgauge.isolation.worker import serve_requests
 
     gc.freeze()  # or each worker's first collection would copy every page
     requests = socket.socket(fileno=descriptor)

@@ -15,18 +15,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from opgauge.cluster import parcel
+from opgauge.cluster import shipping
 from opgauge.errors import SetupError
+from opgauge.isolation.caller import Description
+from opgauge.isolation.worker import Worker, WorkerLost
 from opgauge.machine import describe_machine
 from opgauge.plugins import Source
+from opgauge.run.case_runner import CaseRunner
 from opgauge.run.catalog import describe
-from opgauge.run.executor import Description
 from opgauge.run.scheduler import perform
-from opgauge.run.session import Session
-from opgauge.run.worker import Worker, WorkerLost
 from opgauge.spec.model import Operation
 
-_outposts: dict[tuple[str, str], "_Outpost"] = {}  # by run and worker, since workers may share a process
+_runs: dict[tuple[str, str], "_RemoteRun"] = {}  # by run and worker, since workers may share a process
 
 
 class Gone(Exception):
@@ -77,7 +77,7 @@ def answer(function: Callable[..., Any], *arguments: Any) -> bytes:
 
 
 def settle(run: str, wanted: Mapping[str, str], packed: bytes) -> Survey:
-    """The outpost lasts as long as Dask keeps this task's result, so it also ends when its client dies."""
+    """The run stays on this worker as long as Dask keeps this result, so it also ends when its client dies."""
     from distributed import get_worker
 
     for package, digest in fingerprints(wanted).items():
@@ -85,46 +85,46 @@ def settle(run: str, wanted: Mapping[str, str], packed: bytes) -> Survey:
             raise SetupError(f"its {package} is missing, or differs from this machine's")
     worker = get_worker()
     task, key = worker.get_current_task(), (run, worker.address)
-    outpost = _outposts[key] = _Outpost(packed, worker.local_directory, f"{worker.name} on {socket.gethostname()}")
+    remote = _runs[key] = _RemoteRun(packed, worker.local_directory, f"{worker.name} on {socket.gethostname()}")
 
     def watch() -> None:
         while task in worker.state.tasks and worker.status.name != "closed":
             time.sleep(0.2)
-        outpost.close()
-        if _outposts.get(key) is outpost:
-            del _outposts[key]
+        remote.close()
+        if _runs.get(key) is remote:
+            del _runs[key]
 
     threading.Thread(target=watch, daemon=True).start()
-    return outpost.survey()
+    return remote.survey()
 
 
 def work(run: str, packed: bytes) -> list[Any]:
     from distributed import get_worker
 
-    if not (outpost := _outposts.get((run, get_worker().address))):
+    if not (remote := _runs.get((run, get_worker().address))):
         raise Gone
-    return outpost.work(packed)
+    return remote.work(packed)
 
 
-def _session(job: Job) -> Session:
+def _runner(job: Job) -> CaseRunner:
     os.chdir(job.folder)
-    return Session(job.ops, job.seed, job.timeout)
+    return CaseRunner(job.ops, job.seed, job.timeout)
 
 
-def _describe(session: Session, sources: Sequence[Source]) -> list[Description]:
-    return list(describe(dict.fromkeys(sources, False), list(session.ops.values())).values())
+def _describe(runner: CaseRunner, sources: Sequence[Source]) -> list[Description]:
+    return list(describe(dict.fromkeys(sources, False), list(runner.ops.values())).values())
 
 
-class _Outpost:
+class _RemoteRun:
     def __init__(self, packed: bytes, scratch: str, name: str) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="opgauge-", dir=scratch, ignore_cleanup_errors=True)
         self.name, self.root, self.is_closed = name, Path(self._folder.name).absolute(), False
-        job: Job = parcel.unpack(packed, self.root)
-        parcel.write_out(job.files)
+        job: Job = shipping.unpack(packed, self.root)
+        shipping.write_out(job.files)
         job.folder.mkdir(parents=True, exist_ok=True)
         self.job = replace(job, files={})
-        self._idle: list[Worker[Session]] = []
-        self._busy: set[Worker[Session]] = set()
+        self._idle: list[Worker[CaseRunner]] = []
+        self._busy: set[Worker[CaseRunner]] = set()
         self._lock = threading.Lock()
 
     def survey(self) -> Survey:
@@ -136,9 +136,9 @@ class _Outpost:
         return Survey(self.name, describe_machine(), backends)
 
     def work(self, packed: bytes) -> list[Any]:
-        units = parcel.unpack(packed, self.root)
+        tasks = shipping.unpack(packed, self.root)
         try:
-            return [replace(result, machine=self.name) for unit in units for result in self._call(perform, unit)]
+            return [replace(result, machine=self.name) for task in tasks for result in self._call(perform, task)]
         except SetupError as error:
             raise SetupError(f"{self._as_sent(str(error))}\n  on {self.name}") from None
 
@@ -158,7 +158,7 @@ class _Outpost:
         with self._lock:
             if self.is_closed:
                 raise Gone
-            judge = self._idle.pop() if self._idle else Worker(functools.partial(_session, self.job))
+            judge = self._idle.pop() if self._idle else Worker(functools.partial(_runner, self.job))
             self._busy.add(judge)
         with contextlib.ExitStack() as failing:
             failing.callback(judge.close)

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from opgauge.bench import limits
 from opgauge.bench.stopwatch import Stopwatch
 from opgauge.cases.case import Case
+from opgauge.isolation.worker import Worker, WorkerLost
 from opgauge.plugins import Source
-from opgauge.run.plan import Plan
+from opgauge.run.case_runner import CaseRunner, CaseTask
+from opgauge.run.plan import RunPlan
 from opgauge.run.results import Result
-from opgauge.run.session import Session, Unit
-from opgauge.run.worker import Worker, WorkerLost
 from opgauge.spec.model import Operation, layouts_of
 
 _SLOW_SECONDS, _FEWEST_ROUNDS = 1.0, 3  # so slow a kernel gets only so many rounds
@@ -51,8 +51,8 @@ class Timing:
 
 
 @dataclass
-class Contest:
-    plan: Plan
+class Comparison:
+    plan: RunPlan
     rounds: int
     seconds: float  # of one round
     as_called: Collection[str]
@@ -63,17 +63,17 @@ class Contest:
     def run(self) -> Generator[list[Timing], None, None]:
         request = self.plan.request
         try:
-            with Session(self.plan.ops, request.seed, request.timeout) as session:
-                for unit in self.plan.units:
-                    results = [self.plan.settle(result) for result in unit.perform(session)]
-                    with session.paused():
-                        timings = self._time(session.ops[unit.case.op], unit, results)
+            with CaseRunner(self.plan.ops, request.seed, request.timeout) as runner:
+                for task in self.plan.tasks:
+                    results = [self.plan.settle(result) for result in task.perform(runner)]
+                    with runner.paused():
+                        timings = self._time(runner.ops[task.case.op], task, results)
                     yield timings
         finally:
             for worker in self._workers.values():
                 worker.close()
 
-    def _time(self, op: Operation, unit: Unit, results: list[Result]) -> list[Timing]:
+    def _time(self, op: Operation, task: CaseTask, results: list[Result]) -> list[Timing]:
         timings = {
             source: Timing(
                 r.backend,
@@ -82,7 +82,7 @@ class Contest:
                 r.expected if r.status == "xfail" else r.reason,
                 r.backend in self.as_called,
             )
-            for source, r in zip(unit.backends, results, strict=True)
+            for source, r in zip(task.backends, results, strict=True)
         }
         on_host, transfers = {}, {source: list[float]() for source in timings}
         for turn in range(-1, self.rounds):
@@ -93,13 +93,13 @@ class Contest:
                     continue
                 with self._awake(source, timing) as worker:
                     if turn < 0:
-                        begun = worker.call(Stopwatch.begin, op, unit.case, self.plan.request.seed, timing.as_called)
+                        begun = worker.call(Stopwatch.begin, op, task.case, self.plan.request.seed, timing.as_called)
                         timing.first_call, on_host[source] = begun
                     else:
                         measured = worker.call(Stopwatch.round, self.seconds)
                         timing.rounds.append(measured.kernel)
                         transfers[source].append(measured.transfers)
-        size, flops = _work(op, unit.case)
+        size, flops = _work(op, task.case)
         timed = {source: (timing, timing.median) for source, timing in timings.items() if timing.median}
         for source, (timing, median) in timed.items():
             timing.transfers = None if timing.as_called else statistics.median(transfers[source])

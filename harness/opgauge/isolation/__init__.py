@@ -1,0 +1,1 @@
+"""Where the code under test runs: worker processes, guarded memory, and the calls that are sent to them."""
