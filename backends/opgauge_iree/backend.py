@@ -17,6 +17,7 @@ from opgauge_iree.gpu.discovery import find_device
 from opgauge_iree.gpu.target import CUDA_ARCHITECTURES, GpuTarget
 from opgauge_iree.kernels import PLANNERS
 from opgauge_iree.plan import Plan
+from opgauge_iree.process import setting_up
 from opgauge_iree.target import Binaries, Device, Target
 from opgauge_specs import is_built_in
 
@@ -45,7 +46,8 @@ class IreeKernel(Kernel):
         key = [None if a is None else (a.shape, a.strides, a.dtype) for a in (*inputs, *out)]
         if not (latest := self._latest) or latest[0] != key:
             plan = plan_call(self.device.target, self.op, inputs, out, self.attributes)
-            self._latest = latest = key, self.device.load(plan)
+            with setting_up:
+                self._latest = latest = key, self.device.load(plan)
         return latest[1]
 
     def upload(self, inputs: Inputs, out: Sequence[Array]) -> Any:
@@ -94,8 +96,13 @@ class IreeBackend(opgauge.Backend, ABC):
     def binaries(self, target: Target) -> Binaries:
         return self._bundle.binary if self._bundle else functools.partial(cache.compiled, target)
 
-    @functools.cached_property
+    @property
     def opened(self) -> Device:
+        with setting_up:
+            return self._opened
+
+    @functools.cached_property
+    def _opened(self) -> Device:
         name = self.options.get("target")
         if not self._bundle and not cache.has_compiler():
             raise SetupError(f"install iree-base-compiler, or name a bundle: {self.name}:bundle=FILE")

@@ -82,9 +82,12 @@ def _read(path: Path) -> bytes | None:
 
 @contextlib.contextmanager
 def _lock(path: Path) -> Iterator[None]:
-    """Only so that two workers don't compile the same thing. The system releases it if its holder dies."""
+    """Only so that two workers don't compile the same thing. The system releases it if its holder dies.
+
+    A forked child would inherit an `flock`, and then wait for itself.
+    """
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            fcntl.flock(stack.enter_context(path.with_suffix(".lock").open("w")), fcntl.LOCK_EX)
+            fcntl.lockf(stack.enter_context(path.with_suffix(".lock").open("w")), fcntl.LOCK_EX)
         yield

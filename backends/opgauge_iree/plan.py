@@ -1,5 +1,6 @@
 """A call as a list of launches. Planning needs only shapes and strides, and no compiler."""
 
+import hashlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -51,11 +52,12 @@ class Program:
 
     @property
     def name(self) -> str:
+        """Its key in the cache and in a bundle. The words are for people, and the digest tells all programs apart."""
         dtypes = dict.fromkeys(type for type in self.types if type in DTYPES)
-        absent = [f"no{position}" for position, type in enumerate(self.types) if type is None]
         options = [f"{key}_{value}" for key, value in self.options]
-        buffers = "".join(str(list(dtypes).index(type)) for type in self.types if type in dtypes)
-        return "_".join([self.kernel.__name__.strip("_"), *map(str, dtypes), buffers, *absent, *options])
+        whole = repr((self.kernel.__module__, self.kernel.__qualname__, self.types, self.options))
+        digest = hashlib.sha256(whole.encode()).hexdigest()[:12]
+        return "_".join([self.kernel.__name__.strip("_"), *map(str, dtypes), *options, digest])
 
 
 class Grid(NamedTuple):

@@ -3,6 +3,7 @@
 import importlib
 import platform
 from dataclasses import dataclass
+from pathlib import Path
 
 from opgauge import cpu_name
 
@@ -19,6 +20,7 @@ class Isa:
     maker: str = ""  # on whose processors alone it is the default
 
 
+_CPU_INFO = Path("/proc/cpuinfo")
 _V2 = frozenset({"SSE3", "SSSE3", "SSE41", "SSE42", "POPCNT"})
 _V3 = _V2 | {"AVX", "AVX2", "FMA3", "F16C"}
 _V4 = _V3 | {"AVX512F", "AVX512CD", "AVX512BW", "AVX512DQ", "AVX512VL"}
@@ -40,13 +42,21 @@ ISAS = {
 }
 
 
+def _host_features() -> set[str]:
+    # NumPy asks the processor, and also whether the operating system saves the wide registers.
+    answers = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
+    present = {feature for feature, is_present in answers.items() if is_present}
+    # NumPy 2.0 doesn't ask about bfloat16, but Linux does.
+    if "AVX512BF16" not in answers and _CPU_INFO.exists() and "avx512_bf16" in _CPU_INFO.read_text().split():
+        present.add("AVX512BF16")
+    return present
+
+
 def missing(isa: Isa) -> str | None:
     """What this host lacks to run `isa`."""
-    # NumPy asks the processor, and also whether the operating system saves the wide registers.
-    present = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
     if isa.architecture != (machine := platform.machine().replace("arm64", "aarch64")):
         return f"it is for {isa.architecture}, and this host is {machine}"
-    lacking = sorted(feature for feature in isa.features if not present.get(feature))
+    lacking = sorted(isa.features - _host_features())
     return f"this host has no {', '.join(lacking)}" if lacking else None
 
 

@@ -81,7 +81,7 @@ class CpuTarget(Target):
             def argument(type: str) -> Buffer | Value:
                 if type in DTYPES:
                     return next(buffers)
-                return next(words).to(INDEX) if type == INDEX else next(words).bitcast("f64").to(type)
+                return next(words).to(INDEX) if type == INDEX else next(words).to("i32").bitcast(type)
 
             arguments = [type and argument(type) for type in program.types]
             id = Variable(memory.take_next(block))

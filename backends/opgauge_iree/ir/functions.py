@@ -26,14 +26,14 @@ def log2(x: Value) -> Value:
     bits = x.bitcast("i32")
     exponent = (bits - _SQRT_HALF_BITS).shift_right_signed(23)
     fraction = (bits - (exponent << 23)).bitcast("f32") - 1
-    return polynomial(fraction, _LOG2) * fraction + exponent.to("f32")
+    return polynomial(fraction, _LOG2) * fraction + exponent.to("f32", signed=True)
 
 
 def exp2(x: Value) -> Value:
     """For x that isn't NaN. Subnormal results are 0."""
     x = minimum(maximum(x, -127), 128)
     whole = x.apply("math.floor")
-    return polynomial(x - whole, (1, *_EXP2)) * ((whole.to("i32") + 127) << 23).bitcast("f32")
+    return polynomial(x - whole, (1, *_EXP2)) * ((whole.to("i32", signed=True) + 127) << 23).bitcast("f32")
 
 
 def power(x: Value, p: Value) -> Value:

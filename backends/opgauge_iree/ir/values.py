@@ -76,15 +76,18 @@ class Value:
         return emit(name, [self], self.element, self.lanes)
 
     def to(self, element: str, signed: bool = False) -> "Value":
-        """The same number in another type. Integers widen with zeros unless `signed`."""
+        """The same number in another type. An integer on either side has no sign unless `signed`."""
         if element == self.element:
             return self
         if INDEX in (element, self.element):
             if element.startswith("f"):
-                return self.to("i32").to(element)
+                # In two parts, since a CPU's sizes can pass 32 bits and a GPU may have no wider integers.
+                high = self.shift_right_signed(16) if signed else self >> 16
+                return high.to("i32").to(element, signed) * 2**16 + (self & 0xFFFF).to("i32").to(element)
             name = "index_cast" if signed else "index_castui"
         elif self.is_float != element.startswith("f"):
-            name = "fptosi" if self.is_float else "sitofp"
+            integer = "si" if signed else "ui"
+            name = f"fpto{integer}" if self.is_float else f"{integer}tofp"
         elif bits_of(element) < bits_of(self.element):
             name = "truncf" if self.is_float else "trunci"
         else:
