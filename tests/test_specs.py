@@ -199,3 +199,11 @@ def test_your_own_spec_keeps_a_name_that_a_later_built_in_has(project):
     assert report["notices"] == ["softmax is that of specs/mine.yaml, not the built-in one"]
     project.write("specs/other.yaml", SPEC.replace("op: halve", "op: softmax"))
     assert "already defined in specs/mine.yaml" in project.command("run", "--specs", "specs", status=2)
+
+
+def test_adding_a_dtype_renames_no_case():
+    def ids(dtypes):
+        text = SPEC.replace("[float32, float16]", dtypes).replace("rows: 2", "rows: 2\n    turns: [T, sign]")
+        return {case.id for case in cases_of(read_spec(text.encode(), "halve.yaml"))}
+
+    assert ids("[float32, float16]") < ids("[bfloat16, float32, float16]")

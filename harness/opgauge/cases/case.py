@@ -3,12 +3,13 @@
 import hashlib
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from opgauge.cases.distributions import DISTRIBUTIONS
+from opgauge.cases.views import View
 from opgauge.dtypes import Array, float_format, is_float, round_to
 from opgauge.spec.document import Place
 from opgauge.spec.functions import Function
@@ -76,15 +77,33 @@ class Case:
     suite: str
     why: str
     dtype: str
-    parameters: Mapping[str, Any]  # its sizes, attributes and kinds of data, for diagnosis
-    draws: Mapping[str, Draw | None]
-    attributes: Attributes
-    gaps: Mapping[str, int]  # array -> elements between its rows
-    gates: Gates
-    sample: Mapping[str, int]  # size -> how many of its independent positions are judged
-    refused: bool
-    elements: int
     place: Place
+    refusal: str | None  # the rule that it is meant to break
+    gates: Gates
+    sample: Mapping[str, int]  # size -> at how many of its independent positions the rounding noise is measured
+    varied: tuple[str, ...]  # the attributes that one of its calls may change
+    # What its group chose, and all that follows from that.
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    attributes: Attributes = field(default_factory=dict)
+    draws: Mapping[str, Draw | None] = field(default_factory=dict)
+    views: Mapping[str, View] = field(default_factory=dict)  # of the arrays that aren't contiguous
+    parameters: Mapping[str, Any] = field(default_factory=dict)  # its sizes, attributes and kinds of data
+    elements: int = 0
+    may_decline: bool = False  # an unusual layout or mix of dtypes, which a kernel must get right or raise on
+
+    @property
+    def refused(self) -> bool:
+        return self.refusal is not None
+
+    @property
+    def gaps(self) -> dict[str, int]:
+        """The elements between the rows of each sliced array."""
+        return {name: view.gap for name, view in self.views.items() if view.kind == "sliced"}
+
+    @property
+    def is_substantial(self) -> bool:
+        """Whether it has anything to compute. A kernel that does nothing can pass the others."""
+        return not self.refused and all(0 not in draw.layout.shape for draw in self.draws.values() if draw)
 
     @property
     def is_plain(self) -> bool:
@@ -108,4 +127,8 @@ class Case:
                 arrays[name] = draw.make(rng, arrays) if draw else None
             except (ArithmeticError, LookupError, TypeError, ValueError) as error:
                 raise self.place.error(f"can't make {name} for {self.id}: {error}") from None
+            if (array := arrays[name]) is not None and name in self.views:
+                # Along a broadcast axis, every position is the same memory.
+                first = [slice(None if stride else 1) for stride in self.views[name].strides(array.shape)]
+                array[...] = array[(*first, ...)]
         return list(arrays.values())

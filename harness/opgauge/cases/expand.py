@@ -2,13 +2,15 @@
 
 import functools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from opgauge.cases.case import Case, Draw, Gates
 from opgauge.cases.families import Choice, label
 from opgauge.cases.groups import CaseGroup, GroupReader
 from opgauge.cases.settings import MAX_CASES
+from opgauge.cases.views import View
 from opgauge.dtypes import DTYPES, is_float
 from opgauge.spec.document import Node
 from opgauge.spec.grammar import Expression
@@ -20,21 +22,28 @@ MIN_GATED_OUTPUTS = 256  # with fewer, correct kernels score low by chance
 
 
 @functools.lru_cache(maxsize=256)
-def cases_of(op: Operation) -> list[Case]:
-    """The conformance cases of every suite, refusals included."""
-    expander = _Expander(op)
+def cases_of(op: Operation, crossed: frozenset[str] = frozenset()) -> list[Case]:
+    """The conformance cases of every suite, refusals included. The lists in `crossed` don't take turns."""
+    expander = _expander(op)
     groups = [expander.groups.read(node) for node in op.document.mapping()["cases"].named().values()]
     for rule in op.refusals:
         if rule.examples:
             axes = {"try": expander.reader.alternatives(rule.examples)}
             groups.append(CaseGroup(f"refuse_{rule.name}", rule.examples, axes, rule.why, refusal=rule.name))
-    return expander.cases(groups)
+    cases = expander.cases(groups, crossed)
+    # An attribute that no group varies still gets one changed call, in the first case that can show it.
+    unvaried = tuple(name for name in op.attributes if not any(name in case.varied for case in cases))
+    for i, case in enumerate(cases):
+        if case.is_substantial:
+            cases[i] = replace(case, varied=case.varied + unvaried)
+            break
+    return cases
 
 
 @functools.lru_cache(maxsize=256)
 def benchmarks_of(op: Operation) -> list[Case]:
     """The benchmark workloads. They are cases too, so that a timed output can be judged."""
-    expander = _Expander(op)
+    expander = _expander(op)
     section = op.document.mapping().get("benchmarks")
     return expander.cases(
         expander.groups.read(node, "benchmark") for node in (section.named() if section else {}).values()
@@ -50,8 +59,18 @@ def sweeps_of(op: Operation, settings: Mapping[str, Node]) -> list[Case]:
     if others or more or not x.shape or x.shape_text != y.shape_text:
         return []
     node = Node({name: value for name, value in settings.items() if name in op.attributes}, op.document.place, "sweep")
-    expander = _Expander(op)
+    expander = _expander(op)
     return expander.cases([expander.groups.read(node, "sweep")])
+
+
+def changed(op: Operation, case: Case, changes: Mapping[str, Any]) -> Case:
+    """The same case with other sizes or attributes. ValueError if the spec has no such call."""
+    return _expander(op).complete(case, {**case.settings, **changes})
+
+
+@functools.lru_cache(maxsize=256)
+def _expander(op: Operation) -> "_Expander":
+    return _Expander(op)
 
 
 class _Expander:
@@ -59,10 +78,10 @@ class _Expander:
         self.op, self.groups = op, GroupReader(op)
         self.reader = self.groups.settings
 
-    def cases(self, groups: Iterable[CaseGroup]) -> list[Case]:
+    def cases(self, groups: Iterable[CaseGroup], crossed: Collection[str] = ()) -> list[Case]:
         choices: list[tuple[CaseGroup, Choice]] = []
         for group in groups:
-            choices += [(group, choice) for choice in self.groups.choices(group)]
+            choices += [(group, choice) for choice in self.groups.choices(group, crossed)]
             if len(choices) > MAX_CASES:
                 raise group.node.error(f"with this group the spec passes the limit of {MAX_CASES:,} cases")
         cases: dict[str, Case] = {}
@@ -97,37 +116,64 @@ class _Expander:
         if group.where and not group.where(scope):
             return None
         attributes = op.complete({name: scope[name] for name in op.attributes})
-        draws = {tensor.name: self._draw(index, scope) for index, tensor in enumerate(op.inputs)}
-        inputs = [draw.layout if draw else None for draw in draws.values()]
-        call = op.bind(inputs, attributes)
         dtype = op.case_dtype(scope)
         unused = {*op.attributes} - {*attributes} | {*list(op.dtypes)[:1]}
         labels = {key: text for key, text in choice.labels if key not in unused}
-        id = "/".join([op.name, group.name, *(f"{key}:{text}" for key, text in labels.items()), dtype])
+        named = Case(
+            id="/".join([op.name, group.name, *(f"{key}:{text}" for key, text in labels.items()), dtype]),
+            op=op.name,
+            group=group.name,
+            suite=group.suite,
+            why=group.why,
+            dtype=dtype,
+            place=group.node.place,
+            refusal=group.refusal,
+            gates=_gates_for(group, dtype),
+            sample=group.sample,
+            varied=tuple(name for name in labels if name in attributes and not group.refusal),
+        )
+        case = self.complete(named, choice.settings, scope)
+        for output in named.gates.keys() - case.gates.keys():
+            raise ValueError(f"a gate needs {MIN_GATED_OUTPUTS} values, and {output} has fewer in {case.id}")
+        return case
 
+    def complete(self, case: Case, settings: Mapping[str, Any], scope: Mapping[str, Any] | None = None) -> Case:
+        """The case with all that follows from `settings`."""
+        op = self.op
+        scope = scope or self._scope(settings)
+        attributes = op.complete({name: scope[name] for name in op.attributes})
+        draws = {tensor.name: self._draw(index, scope) for index, tensor in enumerate(op.inputs)}
+        inputs = [draw.layout if draw else None for draw in draws.values()]
+        call = op.bind(inputs, attributes)
         refusals = [rule.name for rule in op.refusals_of(call)]
-        if group.refusal and group.refusal not in refusals:
-            raise ValueError(f"{id} doesn't meet the condition of its refusal")
-        if not group.refusal:
+        if case.refusal and case.refusal not in refusals:
+            raise ValueError(f"{case.id} doesn't meet the condition of its refusal")
+        if not case.refusal:
             if refusals:
-                raise ValueError(f"{id} is refused by the rule {refusals[0]!r}; move it under that rule's 'try'")
+                raise ValueError(f"{case.id} is refused by the rule {refusals[0]!r}; move it under that rule's 'try'")
             op.check_enumerations(call)
-        outputs = op.output_layouts(call)
-        gaps = {key[5:]: gap for key, gap in scope.items() if key.startswith("gaps.")}
-        elements = _check_size(id, [layout for layout in (*inputs, *outputs) if layout], max(gaps.values(), default=0))
+        outputs = dict(zip((output.name for output in op.outputs), op.output_layouts(call), strict=True))
+        gaps = {key.removeprefix("gaps."): gap for key, gap in scope.items() if key.startswith("gaps.")}
+        layouts = [layout for layout in (*inputs, *outputs.values()) if layout]
+        return replace(
+            case,
+            settings=settings,
+            attributes=attributes,
+            draws=draws,
+            views={name: View("sliced", gap, is_promised=True) for name, gap in gaps.items()},
+            gates={name: g for name, g in case.gates.items() if math.prod(outputs[name].shape) >= MIN_GATED_OUTPUTS},
+            elements=_check_size(case.id, layouts, max(gaps.values(), default=0)),
+            parameters=self._parameters(settings, scope, call)
+            | {"dtype": case.dtype}
+            | {name: _describe(draw) for name, draw in draws.items()},
+        )
 
-        parameters = self._parameters(choice, scope, call) | {"dtype": dtype}
-        parameters |= {name: _describe(draw) for name, draw in draws.items()}
-        gates = self._gates(group, id, dtype, outputs)
-        return Case(
-            id, op.name, group.name, group.suite, group.why, dtype, parameters, draws, attributes,
-            gaps, gates, group.sample, bool(refusals), elements, group.node.place,
-        )  # fmt: skip
-
-    def _parameters(self, choice: Choice, scope: Mapping[str, Any], call: Mapping[str, Any]) -> dict[str, Any]:
+    def _parameters(
+        self, chosen: Mapping[str, Any], scope: Mapping[str, Any], call: Mapping[str, Any]
+    ) -> dict[str, Any]:
         """What a diagnosis can blame: the sizes in use, and the attributes as the spec wrote them."""
         op, reader = self.op, self.reader
-        spelt = [choice.settings[name] for name in reader.dims if isinstance(choice.settings[name], tuple)]
+        spelt = [chosen[name] for name in reader.dims if isinstance(chosen[name], tuple)]
         used = {*call, *(name for sizes in spelt for size in sizes for name in getattr(size, "names", ()))}
         sizes = {name: call.get(name, scope[name]) for name in (*reader.sizes, *reader.dims) if name in used}
         settings = {name: scope[name] for name in (*op.attributes, *list(op.dtypes)[1:]) if name in call}
@@ -150,15 +196,13 @@ class _Expander:
         nonnegative = bool(tensor.nonnegative and tensor.nonnegative(scope))
         return Draw(Layout(shape, dtype), distribution, parameters, nonnegative)
 
-    def _gates(self, group: CaseGroup, id: str, dtype: str, outputs: list[Layout]) -> Gates:
-        gates = {}
-        for output, layout in zip(self.op.outputs, outputs, strict=True):
-            given = group.gates.get(output.name, {})
-            if limits := {gate: values[dtype] for gate, values in given.items() if dtype in values}:
-                if (count := math.prod(layout.shape)) < MIN_GATED_OUTPUTS:
-                    raise ValueError(f"a gate needs {MIN_GATED_OUTPUTS} values, and {output.name} has {count} in {id}")
-                gates[output.name] = limits
-        return gates
+
+def _gates_for(group: CaseGroup, dtype: str) -> Gates:
+    limits = {
+        output: {gate: values[dtype] for gate, values in gates.items() if dtype in values}
+        for output, gates in group.gates.items()
+    }
+    return {output: gates for output, gates in limits.items() if gates}
 
 
 def _check_size(id: str, layouts: list[Layout], gap: int) -> int:

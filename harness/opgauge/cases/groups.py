@@ -1,7 +1,7 @@
 """Reads a spec's case groups, and multiplies each out into choices."""
 
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from opgauge.cases.families import FAMILIES, Choice, float_inputs
@@ -80,13 +80,22 @@ class GroupReader:
             group.sample = {size: integer(count, 1) for size, count in fields["sample"].fields((), shared).items()}
         return group
 
-    def choices(self, group: CaseGroup) -> Iterator[Choice]:
+    def choices(self, group: CaseGroup, crossed: Collection[str] = ()) -> Iterator[Choice]:
+        """Lists in `crossed` multiply out even where the group has them take turns."""
         own = {name: axis for name, axis in group.axes.items() if name not in group.turns}
         for chosen in multiply([*own.values()], group.node):
             rest = {n: axis for n, axis in self.enumerations.items() if n not in chosen.settings}
             rest |= {name: group.axes[name] for name in group.turns if name in group.axes}
-            for choice in multiply([[chosen], *(a for n, a in rest.items() if n not in group.turns)], group.node):
-                for name in sorted(rest.keys() & group.turns):
-                    # By a hash, not a count, so that a new case doesn't rename those after it.
-                    choice |= rest[name][zlib.crc32(repr(choice.labels).encode()) % len(rest[name])]
-                yield self.base | choice
+            choices = multiply([[chosen], *(a for n, a in rest.items() if n not in group.turns)], group.node)
+            for name in sorted(rest.keys() & group.turns):
+                # A kernel picks its code by dtype, so dtypes never take turns.
+                if name in self.op.dtypes or name in crossed:
+                    choices = multiply([choices, rest[name]], group.node)
+                else:
+                    choices = [choice | _turn(choice, rest[name]) for choice in choices]
+            yield from (self.base | choice for choice in choices)
+
+
+def _turn(choice: Choice, axis: Axis) -> Choice:
+    """By a hash, not a count, so that a new case doesn't rename those after it."""
+    return axis[zlib.crc32(repr(choice.labels).encode()) % len(axis)]
