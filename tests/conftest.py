@@ -1,3 +1,4 @@
+import gc
 import json
 import subprocess
 import sys
@@ -6,6 +7,8 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+from support import has_device, require
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=3000)
@@ -49,3 +52,20 @@ class Project:
 @pytest.fixture
 def project(tmp_path):
     return Project(Path(tmp_path))
+
+
+@pytest.fixture
+def vulkan():
+    require(has_device("vulkan"), "a Vulkan device")
+    yield
+    gc.collect()  # an open llvmpipe device keeps a core busy
+
+
+@pytest.fixture(params=["vulkan", "cuda"])
+def gpu(request):
+    """The name of each GPU backend that can run here."""
+    if request.param == "vulkan":
+        request.getfixturevalue("vulkan")
+    elif not has_device("cuda"):
+        pytest.skip("needs an NVIDIA GPU")
+    return f"iree-{request.param}"

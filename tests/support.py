@@ -1,4 +1,5 @@
 import collections
+import functools
 import json
 import os
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 
 import opgauge
 from opgauge.run.catalog import Catalog
+from opgauge_iree.gpu.discovery import find_device
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
@@ -47,6 +49,14 @@ def require(present, what):
     """An optional part may be missing for a user, but never in CI."""
     if not present:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+@functools.cache
+def has_device(driver):
+    try:
+        return bool(find_device(driver, None))
+    except opgauge.SetupError:
+        return False
 
 
 def operations():

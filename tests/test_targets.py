@@ -1,7 +1,5 @@
 """The same kernels on other instruction sets, on Vulkan, and compiled for CUDA."""
 
-import functools
-import gc
 import os
 import re
 import shutil
@@ -13,17 +11,15 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-import opgauge
 from opgauge.cases.selection import choose_cases, keyword_filter
 from opgauge_iree import cache
 from opgauge_iree.backend import plan_call
 from opgauge_iree.cpu import isa
 from opgauge_iree.cpu.target import CpuTarget
 from opgauge_iree.gpu import plan as gpu_plan
-from opgauge_iree.gpu.discovery import Found, find_device
 from opgauge_iree.gpu.target import CUDA_ARCHITECTURES, GpuTarget
-from support import ROOT, operations, require, statuses, vectors
-from test_iree_cpu import CODES, RNG, SIGMOID, assert_conforms
+from support import ROOT, has_device, operations, require, statuses, vectors
+from test_iree_cpu import RNG, assert_conforms
 
 DEFAULT_CASES = len(choose_cases(operations().values()))
 
@@ -55,19 +51,8 @@ def assembly(target, program, folder, suffix):
     return path
 
 
-@functools.cache
 def has_vulkan():
-    try:
-        return bool(find_device("vulkan", None))
-    except opgauge.SetupError:
-        return False
-
-
-@pytest.fixture
-def vulkan():
-    require(has_vulkan(), "a Vulkan device")
-    yield
-    gc.collect()  # an open llvmpipe device keeps a core busy
+    return has_device("vulkan")
 
 
 @pytest.mark.parametrize("vector", vectors("tile_sizes"))
@@ -109,17 +94,10 @@ def test_a_target_that_the_host_cannot_run_is_refused(project):
     assert "has no target 'avx'" in project.command("run", "-b", "iree-cpu:target=avx", status=2)
 
 
-@pytest.mark.parametrize(
-    ("capability", "best"), [("9.0", "sm_80"), ("10.0", "sm_80"), ("8.6", "sm_80"), ("7.5", "sm_70")]
-)
-def test_cuda_picks_a_target_that_compiles(capability, best):
-    report = f"- gpu-compute-capability: {capability}\n- memory-total-global-memory-size: 81089 MB\n"
-    assert Found("cuda", 1, "GPU", report).targets()[0] == GpuTarget(best, 81089 << 20)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", CUDA_ARCHITECTURES)
 def test_cuda_kernels_compile(tmp_path, architecture):
+    require(shutil.which("ptxas"), "ptxas")
     target = GpuTarget(architecture)
     every = programs(target, choose_cases(operations().values(), "all"))
 
@@ -128,7 +106,7 @@ def test_cuda_kernels_compile(tmp_path, architecture):
         assert f".target {architecture}" in ptx.read_text()
         if program.kernel.__name__ in ("distance_tiles", "merge_tile", "_layer_norm", "_sum_rows"):
             assert ".shared" in ptx.read_text()
-        for gpu in ("sm_80", "sm_90") if shutil.which("ptxas") else ():
+        for gpu in ("sm_80", "sm_90"):
             subprocess.run(["ptxas", f"-arch={gpu}", ptx, "-o", ptx.with_suffix(".cubin")], check=True)
 
     with ThreadPoolExecutor(2) as pool:
@@ -168,30 +146,6 @@ def test_work_past_the_largest_grid(vulkan, monkeypatch):
     assert_conforms("iree-vulkan", "l2_normalize", rows, axis=1)
     monkeypatch.setattr(gpu_plan, "MAX_GROUPS", 3)
     assert_conforms("iree-vulkan", "knn", rows[:70], rows[:300], k=5, metric="l1")
-
-
-def test_transfers_through_a_staging_buffer(vulkan, monkeypatch):
-    monkeypatch.setattr(Found, "shares_memory", False)
-    assert_conforms("iree-vulkan", "sigmoid_qu8", CODES[:, :37], **SIGMOID)
-
-
-def test_what_a_device_lacks_is_refused_with_the_reason(vulkan, monkeypatch):
-    real = find_device("vulkan", None)
-    poorer = Found("vulkan", real.id, "Old GPU", real.report.replace("shaderInt8=yes", "shaderInt8=no"))
-    monkeypatch.setattr("opgauge_iree.backend.find_device", lambda *_: poorer)
-    with pytest.raises(NotImplementedError, match="Old GPU lacks shaderInt8"):
-        opgauge.kernel("iree-vulkan", "pack_uint32")(CODES)
-
-
-def test_a_device_without_float64_skips_it(vulkan, monkeypatch):
-    def refuse(*_):
-        raise RuntimeError("VK_ERROR_FEATURE_NOT_PRESENT")
-
-    monkeypatch.setattr("opgauge_iree.runtime.Runtime.load", refuse)
-    with pytest.raises(NotImplementedError, match="can't load float64 kernels"):
-        opgauge.kernel("iree-vulkan", "compensated_sum")(np.ones(3))
-    with pytest.raises(RuntimeError, match=r"^VK_ERROR"):
-        opgauge.kernel("iree-vulkan", "compensated_sum")(np.ones(3, np.float32))
 
 
 def test_a_software_devices_loop_limit_is_never_silent(vulkan):

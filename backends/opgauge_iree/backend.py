@@ -112,10 +112,9 @@ class IreeBackend(opgauge.Backend, ABC):
 
     def unavailable(self) -> str | None:
         try:
-            self.device()  # opening it is the only sure test
+            return self.opened.failure()  # using it is the only sure test
         except SetupError as error:
             return str(error)
-        return None
 
     @property
     def worth_timing(self) -> bool:  # type: ignore[override]
@@ -128,8 +127,6 @@ class IreeBackend(opgauge.Backend, ABC):
         return is_built_in(op) and op.name in PLANNERS
 
     def prepare(self, op: Operation, dtypes: Mapping[str, DType], attributes: Attributes) -> Kernel:
-        for dtype in dtypes.values():
-            self.opened.check_dtype(dtype)
         return IreeKernel(self.opened, op, attributes)
 
     def compile(self, calls: Iterable[tuple[Operation, Inputs, Sequence[Array], Attributes]], path: Path) -> str:
@@ -177,7 +174,10 @@ class GpuBackend(IreeBackend):
         found = find_device(self.driver, self.options.get("device"))
         for target in found.targets():
             if name in (None, target.name):
-                return GpuDevice(found, target, self.binaries(target))
+                try:
+                    return GpuDevice(found, target, self.binaries(target))
+                except RuntimeError as error:
+                    raise SetupError(f"{found.name} can't be opened: {error}") from None
         raise SetupError(f"{found.name} is older than {name or self.target_names[0]}")
 
 

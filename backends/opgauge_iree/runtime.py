@@ -13,15 +13,15 @@ from opgauge_iree.plan import span
 Invoke = Callable[[Any, Any], None]  # from a list of arguments into a list of results
 
 NO_RESULTS = rt.VmVariantList(0)
-_DEVICE = int(rt.MemoryType.DEVICE_LOCAL)
-_SHARED = _DEVICE | int(rt.MemoryType.HOST_VISIBLE) | int(rt.MemoryType.HOST_COHERENT)
-_STAGING = int(rt.MemoryType.HOST_LOCAL) | int(rt.MemoryType.DEVICE_VISIBLE)
+_SHARED = int(rt.MemoryType.DEVICE_LOCAL) | int(rt.MemoryType.HOST_VISIBLE) | int(rt.MemoryType.HOST_COHERENT)
 
 
 class Runtime:
-    def __init__(self, device: Any, shares_memory: bool) -> None:
-        """Unless the device `shares_memory` with the host, transfers go through a staging buffer."""
-        self.device, self.shares_memory, self.instance = device, shares_memory, rt.VmInstance()
+    """For a device whose memory is the host's."""
+
+    def __init__(self, device: Any) -> None:
+        self.device = device
+        self.instance = rt.VmInstance()
         self.hal = rt.create_hal_module(self.instance, device)
 
     def load(self, binary: bytes, name: str = "main") -> Invoke:
@@ -36,37 +36,31 @@ class Runtime:
 
         return invoke
 
-    def allocate(self, size: int, memory: int | None = None) -> Any:
-        memory = memory or (_SHARED if self.shares_memory else _DEVICE)
-        usage = int(rt.BufferUsage.DEFAULT) | (0 if memory == _DEVICE else int(rt.BufferUsage.MAPPING))
-        return self.device.allocator.allocate_buffer(memory, usage, max(-(-size // 4), 1) * 4)  # whole words
+    def check_size(self, name: str, size: int) -> None:
+        """NotImplementedError if a kernel can't reach all of an array with so many bytes."""
+
+    def allocate(self, size: int) -> Any:
+        return self._allocate(size, _SHARED, int(rt.BufferUsage.DEFAULT) | int(rt.BufferUsage.MAPPING))
 
     def send(self, array: Array) -> Any:
-        buffer = self.allocate(size := span(array.shape, array.strides, array.itemsize))
-        staging = buffer if self.shares_memory else self.allocate(size, _STAGING)
-        _mapped(staging, array)[...] = array
-        if staging is not buffer:
-            self._copy(staging, buffer)
+        buffer = self.allocate(span(array.shape, array.strides, array.itemsize))
+        if array.size:
+            mapped(buffer, array)[...] = array
         return buffer
 
     def fetch(self, buffer: Any, array: Array) -> None:
         """Gaps between the array's rows stay untouched."""
-        if not array.size:
-            return
-        if not (self.shares_memory and buffer.allowed_usage() & int(rt.BufferUsage.MAPPING)):
-            self._copy(buffer, buffer := self.allocate(buffer.byte_length(), _STAGING))
-        array[...] = _mapped(buffer, array)
+        if array.size:
+            array[...] = mapped(buffer, array)
 
-    def _copy(self, source: Any, target: Any) -> None:
-        semaphore = self.device.create_semaphore(0)
-        done = rt.HalFence.create_at(semaphore, 1)
-        self.device.queue_copy(source, target, rt.HalFence.create_at(semaphore, 0), done)
-        done.wait()
+    def _allocate(self, size: int, memory: int, usage: int) -> Any:
+        return self.device.allocator.allocate_buffer(memory, usage, max(-(-size // 4), 1) * 4)  # whole words
 
 
-def _mapped(buffer: Any, like: Array) -> Array:
+def mapped(buffer: Any, like: Array) -> Array:
+    """The buffer's memory, laid out as the array is."""
     raw = buffer.map().asarray((buffer.byte_length(),), np.dtype(np.uint8))
-    return np.ndarray(like.shape, like.dtype, raw, strides=like.strides if like.size else None)
+    return np.ndarray(like.shape, like.dtype, raw, strides=like.strides)
 
 
 def push_number(arguments: Any, number: float) -> None:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from opgauge import DType, Inputs, Kernel
+from opgauge import Inputs, Kernel
 from opgauge_iree.plan import Plan, Program
 
 if TYPE_CHECKING:
@@ -28,6 +28,11 @@ class Target(ABC):
     @abstractmethod
     def new_plan(self, names: Sequence[str], arrays: Inputs) -> Plan: ...
 
+    @property
+    def foreign_flags(self) -> tuple[str, ...]:
+        """For a user's module, whose schedule the compiler chooses."""
+        return self.flags
+
 
 Binaries = Callable[[Program], bytes]
 
@@ -43,8 +48,9 @@ class Device(ABC):
     @abstractmethod
     def runtime(self) -> "Runtime": ...
 
-    def check_dtype(self, dtype: DType) -> None:  # noqa: B027 - most devices have every type
-        """NotImplementedError, with the reason, if the device lacks it."""
+    def failure(self) -> str | None:
+        """Why it has stopped working since it was opened, if it has."""
+        return None
 
     @abstractmethod
     def load(self, plan: Plan) -> Kernel:

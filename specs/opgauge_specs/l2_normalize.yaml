@@ -40,6 +40,11 @@ cases:
     why: Threads and blocked paths start only when every size is large.
     dims: [[outer, n, inner]]
     each: [{outer: 131, n: 1031, inner: 1}, {outer: 4, n: 256, inner: 49}, {outer: 67, n: 9, inner: 131}]
+  many_rows:
+    why: A GPU's workgroups take a second row only when rows are many, and a missing barrier shows only then.
+    outer: 4201
+    n: 67
+    T: float32
   long:
     why: The bound grows with n, and would hide a narrow accumulator.
     n: 4099

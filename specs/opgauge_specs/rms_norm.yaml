@@ -32,6 +32,11 @@ cases:
     batch: 131
     n: 1031
     turns: T
+  many_rows:
+    why: A GPU's workgroups take a second row only when rows are many, and a missing barrier shows only then.
+    batch: 4201
+    n: 67
+    T: float32
   long:
     why: The bound grows with n, and would hide a narrow accumulator.
     batch: 16

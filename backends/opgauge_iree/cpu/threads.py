@@ -31,7 +31,7 @@ class Pool:
     def __init__(self, workers: int) -> None:
         rt.flags.parse_flags(f"--task_topology_group_count={workers}", f"--task_worker_spin_us={_SPIN_MICROSECONDS}")
         driver = rt._binding.create_hal_driver("local-task" if workers else "local-sync")  # not the cached one
-        self.runtime = Runtime(driver.create_default_device(), shares_memory=True)
+        self.runtime = Runtime(driver.create_default_device())
         self.entry = "start" if workers else "main"
         self.anchor = self.runtime.allocate(_ANCHOR_BYTES).ref
         self.spares: dict[bytes, list[_Context]] = collections.defaultdict(list)

@@ -7,11 +7,12 @@ from typing import Any
 import iree.runtime as rt
 import numpy as np
 
-from opgauge import Array, DType, Inputs, Kernel
+from opgauge import Array, Inputs, Kernel
 from opgauge_iree.gpu.discovery import Found
+from opgauge_iree.gpu.runtime import GpuRuntime
 from opgauge_iree.gpu.target import GpuTarget
 from opgauge_iree.plan import Launch, Plan, Program, Slot
-from opgauge_iree.runtime import NO_RESULTS, Invoke, Runtime, push_number
+from opgauge_iree.runtime import NO_RESULTS, Invoke, push_number
 from opgauge_iree.target import Binaries, Device
 
 _MAX_BYTES = 2**31 - 1  # offsets are 32-bit
@@ -20,7 +21,7 @@ _MAX_BYTES = 2**31 - 1  # offsets are 32-bit
 class GpuDevice(Device):
     def __init__(self, found: Found, target: GpuTarget, binaries: Binaries) -> None:
         self.found, self.target, self.binaries = found, target, binaries
-        self._runtime = Runtime(rt.get_driver(found.driver).create_device(found.id), found.shares_memory)
+        self._runtime = GpuRuntime(found)
         self.description = (
             f"{found.name.partition(' (llvmpipe Mesa')[0]}, {target.name}" + ", a software device" * found.is_software
         )
@@ -28,28 +29,23 @@ class GpuDevice(Device):
         self._functions: dict[Program, Invoke] = {}
 
     @property
-    def runtime(self) -> Runtime:
+    def runtime(self) -> GpuRuntime:
         return self._runtime
 
-    def check_dtype(self, dtype: DType) -> None:
-        if feature := self.found.lacks(dtype.itemsize):
-            raise NotImplementedError(f"{self.found.name} lacks {feature}")
+    def failure(self) -> str | None:
+        return self.runtime.failure()
 
     def function(self, program: Program) -> Invoke:
         if program not in self._functions:
-            binary = self.binaries(program)
-            try:
-                self._functions[program] = self.runtime.load(binary)
-            except RuntimeError as error:
-                if "float64" not in program.types:  # the one feature that the driver's report leaves out
-                    raise
-                raise NotImplementedError(f"{self.found.name} can't load float64 kernels: {error}") from None
+            self._functions[program] = self.runtime.load(self.binaries(program))
         return self._functions[program]
 
     def load(self, plan: Plan) -> Kernel:
-        for slot in (*plan.arrays, *plan.scratches):
-            if slot and slot.span > _MAX_BYTES:
+        constants = [slot for slot, _ in plan.constants]
+        for slot in filter(None, (*plan.arrays, *constants, *plan.scratches)):
+            if slot.span > _MAX_BYTES:
                 raise NotImplementedError(f"{slot.name} takes {slot.span:,} bytes; on a GPU the limit is 2 GiB")
+            self.runtime.check_size(slot.name, slot.span)
         return _GpuKernel(self, plan)
 
 
@@ -72,14 +68,13 @@ class _GpuKernel(Kernel):
         runtime, plan = self.device.runtime, self.plan
         if not plan.launches:
             return _Resident({}, [], out)
-        sent = {i: array for i, array in enumerate(inputs) if array is not None} | {
-            _STATUS.index: np.zeros(1, np.int32)
-        }
+        # The outputs go too. An element that no kernel writes then comes back as it was, and not as whatever an
+        # earlier call left in the device's memory, which may well be the right answer.
+        sent = {i: array for i, array in enumerate((*inputs, *out)) if array is not None}
         sent |= {slot.index: array for slot, array in plan.constants}
+        sent[_STATUS.index] = np.zeros(1, np.int32)
         buffers = {index: runtime.send(array) for index, array in sent.items()}
-        for slot in (*plan.arrays[len(inputs) :], *plan.scratches):
-            if slot:
-                buffers[slot.index] = runtime.allocate(slot.span)
+        buffers |= {slot.index: runtime.allocate(slot.span) for slot in plan.scratches}
         calls = [(f, _arguments(launch, buffers)) for f, launch in zip(self.functions, plan.launches, strict=True)]
         return _Resident(buffers, calls, out)
 

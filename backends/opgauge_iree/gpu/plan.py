@@ -6,12 +6,15 @@ from dataclasses import replace
 from opgauge import Inputs
 from opgauge_iree.gpu.selection import merge_tile, sort_best
 from opgauge_iree.gpu.task import PIECE, THREADS
-from opgauge_iree.gpu.tiles import COLUMNS, ROWS, distance_tiles
+from opgauge_iree.gpu.tiles import COLUMNS, ROWS, distance_tiles, small_products
 from opgauge_iree.kernels.metrics import METRICS
 from opgauge_iree.plan import Grid, Plan, Slot
 
-MAX_GROUPS = 65535  # what Vulkan guarantees; workgroups stride over any more work
+# Workgroups stride over any more work. This many fill the largest GPU, and are few enough for the specs' cases
+# to give a workgroup a second row, which is when a missing barrier shows.
+MAX_GROUPS = 4096
 _SORTED_OUTRIGHT = 256  # so few candidates need no selection first
+_LONGEST_SMALL_PRODUCT = 4096  # one thread takes all of its terms
 _MIB, _GIB = 1 << 20, 1 << 30
 
 
@@ -25,9 +28,10 @@ def search_tile(device_bytes: int, m: int, n: int, d: int, element_bytes: int) -
 class GpuPlan(Plan):
     piece, most_lanes, column_piece, remembers = PIECE, THREADS, THREADS, False
 
-    def __init__(self, names: Sequence[str], arrays: Inputs, device_bytes: int) -> None:
+    def __init__(self, names: Sequence[str], arrays: Inputs, device_bytes: int, buffer_bytes: int) -> None:
         super().__init__(names, arrays)
         self.device_bytes = device_bytes
+        self.buffer_bytes = buffer_bytes
 
     def grid(self, items: int, width: int, work: int) -> Grid:
         team = min(1 << max(width - 1, 0).bit_length(), THREADS)
@@ -42,11 +46,17 @@ class GpuPlan(Plan):
     def pairwise(
         self, metric: str, p: float, queries: Slot, vectors: Slot, out: Slot, pairs: Slot | None = None
     ) -> None:
-        self._measure(metric, p, queries, vectors, out, range(queries.shape[0]), range(vectors.shape[0]), pairs)
+        (m, d), n = queries.shape, vectors.shape[0]
+        if pairs and pairs.shape[0] > 1 and 4 * m * n <= ROWS * COLUMNS and d <= _LONGEST_SMALL_PRODUCT:
+            grid = self.grid(-(-out.size // THREADS), THREADS, 0)
+            self.launch(small_products, grid, out, pairs, queries, vectors, out.size, m, n, d)
+        else:
+            self._measure(metric, p, queries, vectors, out, range(m), range(n), pairs)
 
     def search(self, metric: str, p: float, queries: Slot, vectors: Slot, out: Slot, indices: Slot) -> None:
         (m, d), n, k, sign = queries.shape, vectors.shape[0], out.shape[1], float(METRICS[metric].sign)
         height, width = search_tile(self.device_bytes, m, n, d, out.itemsize)
+        width = min(width, self.buffer_bytes // (out.itemsize * max(height, 1)))
         tile = self.scratch("float32", height * width)
         best, spare = (self.scratch("int32", 2 * height * min(k, n)) for _ in range(2))
         for top in range(0, m, max(height, 1)):

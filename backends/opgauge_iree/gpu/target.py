@@ -1,11 +1,13 @@
 """Compiles a program for Vulkan or CUDA."""
 
+import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from opgauge import DTYPES, Inputs
-from opgauge_iree.gpu import memory
+from opgauge_iree.gpu import memory, spirv
 from opgauge_iree.gpu.plan import GpuPlan
 from opgauge_iree.gpu.task import THREADS, GpuTask
 from opgauge_iree.ir.builder import build_module, skeleton
@@ -47,6 +49,8 @@ util.func public @main({buffers}, %count: i32, {scalars}) attributes {{iree.abi.
 class GpuTarget(Target):
     name: str  # vulkan, or one of CUDA_ARCHITECTURES
     device_bytes: int = SMALL_DEVICE
+    buffer_bytes: int = sys.maxsize  # the most that a kernel can reach of one buffer
+    subgroup: int | None = None  # a Vulkan device's size, if it has only one
 
     @property
     def driver(self) -> str:
@@ -54,13 +58,16 @@ class GpuTarget(Target):
 
     @property
     def flags(self) -> tuple[str, ...]:
-        # The named Vulkan target only lifts the default's ban on 8-, 16- and 64-bit types. A module asks the
-        # device for just what it uses, and ours use no subgroup operations.
-        target = "--iree-vulkan-target=ampere" if self.driver == "vulkan" else f"--iree-cuda-target={self.name}"
-        return f"--iree-hal-target-device={self.driver}", target
+        if self.driver == "vulkan":
+            return (spirv.target_flag(),)  # our own kernels use no subgroup operations, so they suit every device
+        return "--iree-hal-target-device=cuda", f"--iree-cuda-target={self.name}"
+
+    @property
+    def foreign_flags(self) -> tuple[str, ...]:
+        return (spirv.target_flag(self.subgroup),) if self.driver == "vulkan" else self.flags
 
     def new_plan(self, names: Sequence[str], arrays: Inputs) -> Plan:
-        return GpuPlan(names, arrays, self.device_bytes)
+        return GpuPlan(names, arrays, self.device_bytes, self.buffer_bytes)
 
     def module(self, program: Program) -> str:
         is_vulkan = self.driver == "vulkan"
@@ -79,11 +86,33 @@ class GpuTarget(Target):
                 None if type is None else next(buffers) if type in DTYPES else next(scalars).to(type)
                 for type in program.types
             ]
-            program.kernel(GpuTask(id, count, thread, team, formats, is_vulkan), *arguments, **dict(program.options))
+            program.kernel(GpuTask(id, count, thread, team, formats), *arguments, **dict(program.options))
             if is_vulkan:
                 _report_loop_limit(status, team)
 
-        return build_module(_fill_skeleton(program.name, dtypes, types), body)
+        text = build_module(_fill_skeleton(program.name, dtypes, types), body)
+        return _preserve_special_values(text, program.name) if is_vulkan else _allow_fusing(text)
+
+
+def _preserve_special_values(module: str, function: str) -> str:
+    """The compiler carries SPIR-V operations that follow a function over into its shader."""
+    before, host = module.split("util.func", 1)
+    kernel, *closing = before.rsplit("}", 2)  # the last two braces end the inner module and the executable
+    modes = "\n".join(spirv.preserving_modes(function, kernel))
+    return "}".join([kernel + modes, *closing]) + "util.func" + host
+
+
+def _allow_fusing(module: str) -> str:
+    """A product and the sum that takes it become one `fma` in PTX only if both allow it.
+
+    All other sums keep their own rounding, as do those behind `Task.as_written`.
+    """
+    products = set(re.findall(r"(%\w+) = arith\.mulf", module))
+
+    def allow(operation: re.Match[str]) -> str:
+        return operation[0] + " fastmath<contract>" * bool(products.intersection(operation.groups()))
+
+    return re.sub(r"(%\w+) = arith\.(?:add|sub|mul)f ([%#\w]+), ([%#\w]+)", allow, module)
 
 
 def _report_loop_limit(status: Buffer, team: Value) -> None:

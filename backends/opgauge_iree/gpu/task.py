@@ -55,10 +55,10 @@ class GpuStrip(Strip):
 class GpuTask(Task):
     piece, lanes, most_lanes = PIECE, THREADS, THREADS
 
-    def __init__(self, id: Value, count: Value, thread: Value, team: Value, formats: Formats, reorders: bool) -> None:
-        """`id` and `count` are those of workgroups. `reorders` is whether the driver rearranges float arithmetic."""
+    def __init__(self, id: Value, count: Value, thread: Value, team: Value, formats: Formats) -> None:
+        """`id` and `count` are those of workgroups."""
         self.id, self.count, self.thread, self.team = id, count, thread, team
-        self.formats, self.reorders = formats, reorders
+        self.formats = formats
         self.lane = thread & (team - 1)
 
     def shared(self, dtype: str, size: int) -> Buffer:
@@ -123,8 +123,6 @@ class GpuTask(Task):
         return lambda code: memory.load(entries + code.to("i32").to(INDEX))
 
     def as_written(self, value: Value) -> Value:
-        """A driver can't see through an XOR with a zero that is known only at run time."""
-        if not self.reorders:
-            return value
+        """A compiler can't see through an XOR with a zero that is known only at run time."""
         bits = f"i{bits_of(value.element)}"
         return (value.bitcast(bits) ^ (self.team >> 16).to("i32").to(bits)).bitcast(value.element)

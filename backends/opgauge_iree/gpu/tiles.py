@@ -93,3 +93,19 @@ def distance_tiles(
             for column, value in zip(columns, values, strict=True):
                 with when((row < m - top) & (column < n - start)):
                     memory.store(out + ((matrix * m + top + row) * n + start + column), value)
+
+
+def small_products(
+    task: GpuTask, out: Buffer, pairs: Buffer, a: Buffer, b: Buffer, total: Value, m: Value, n: Value, k: Value
+) -> None:
+    """A stack of products that would each leave most of a tile empty. A thread makes one of the `total` elements."""
+    for item in task.items(ceil_div(total, THREADS)):
+        at = item * THREADS + task.thread
+        with when(at < total):
+            left, right = pair_of(task, pairs, at // (m * n), a, b, m * k, k * n)
+            row = left + at // n % m * k
+            column = right + at % n
+            product = Variable(task.varying(0))
+            for i in loop(0, k):
+                product += memory.load(row + i) * memory.load(column + i * n)
+            memory.store(out + at, product)
