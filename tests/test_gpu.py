@@ -3,6 +3,7 @@
 import ctypes
 import dataclasses
 import itertools
+import multiprocessing
 import re
 import shutil
 import subprocess
@@ -137,6 +138,28 @@ def test_a_kernel_can_be_called_from_any_thread(gpu):
         assert [*pool.map(lambda n: total(np.ones(n, np.float32)), [5, 6, 7] * 4)] == [5, 6, 7] * 4
 
 
+def in_a_fork(function):
+    """The status of a child that calls it: 0 if it returns, 1 if it raises, and None if it hangs."""
+    child = multiprocessing.get_context("fork").Process(target=function)
+    child.start()
+    child.join(20)
+    status = child.exitcode
+    child.kill()
+    return status
+
+
+def test_a_forked_child_gets_an_error_and_not_a_hang(gpu):
+    total = opgauge.kernel(gpu, "compensated_sum")
+    x = np.ones(3, np.float32)
+    assert total(x) == 3
+
+    def call():
+        with pytest.raises(RuntimeError, match="opened before a fork"):
+            total(x)
+
+    assert in_a_fork(call) == 0
+
+
 def test_transfers_share_one_staging_buffer_that_the_host_caches(gpu, monkeypatch):
     monkeypatch.setattr(Found, "shares_memory", False)
     assert_conforms(gpu, "sigmoid_qu8", CODES[:, :37], **SIGMOID)
@@ -181,7 +204,7 @@ def test_ptx_fuses_products_but_not_exact_sums(tmp_path):
 
 
 def test_a_stack_of_small_products_takes_a_thread_for_each_element(gpu):
-    [case] = cases_of("matmul", ":66003/b_stack")
+    case = cases_of("matmul", ":66003/b_stack")[0]
     op = operations()["matmul"]
     [launch] = plan_call(GpuTarget("vulkan"), op, *case.blank_arrays(op), {}).launches
     assert launch.grid.tasks == 516  # of 128 threads

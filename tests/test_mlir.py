@@ -9,7 +9,7 @@ import pytest
 
 import opgauge
 from support import EXAMPLES, statuses
-from test_gpu import use_poorer_device
+from test_gpu import in_a_fork, use_poorer_device
 
 EXAMPLE = EXAMPLES / "mlir" / "kernels.mlir"
 
@@ -122,6 +122,16 @@ def test_functions_may_differ_in_their_static_sizes_and_have_helpers(project):
     text = constant("exp__two", 2, "tensor<2xf32>") + caller + constant("exp__rest", 5)
     exp = opgauge.kernel(project.write("mine.mlir", text), "exp")
     assert [exp(np.zeros(n, np.float32))[0] for n in (2, 3)] == [2, 5]
+
+
+def test_a_function_on_the_cpu_works_after_a_fork(project):
+    exp = opgauge.kernel(project.write("mine.mlir", constant("exp", 5)), "exp")
+
+    def call():
+        assert (exp(np.zeros(100_000, np.float32)) == 5).all()
+
+    call()
+    assert in_a_fork(call) == 0
 
 
 def test_a_compile_error_points_into_the_file(project):

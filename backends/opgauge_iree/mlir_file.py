@@ -15,6 +15,7 @@ from opgauge_iree import cache
 from opgauge_iree.backend import IreeBackend
 from opgauge_iree.gpu.foreign import compile_foreign
 from opgauge_iree.mlir_functions import Choices, Function, Source, Type, Variant
+from opgauge_iree.process import setting_up
 from opgauge_iree.runtime import Invoke, Runtime, push_number
 
 
@@ -25,7 +26,7 @@ class MlirFile(Backend):
         self.on_host = host.on_host
         self.source = Source(path)
         self._choices: dict[Operation, Choices] = {}
-        self._loaded: dict[Function, Invoke] = {}
+        self._loaded: dict[tuple[Function, Runtime], Invoke] = {}
 
     def unavailable(self) -> str | None:
         return self.host.unavailable()
@@ -36,22 +37,25 @@ class MlirFile(Backend):
     def supports(self, op: Operation) -> bool:
         functions = self._choices_for(op).functions
         for function in functions:
-            self._binary(function)  # so that a compile error is reported once, before any case
+            with setting_up:
+                self._binary(function)  # so that a compile error is reported once, before any case
         return bool(functions)
 
     def prepare(self, op: Operation, dtypes: Mapping[str, DType], attributes: Attributes) -> Kernel:
         functions = self._choices_for(op).matching(dtypes, attributes)
-        return _MlirKernel(op, attributes, functions, self.host.opened.runtime, self._load)
+        return _MlirKernel(op, attributes, functions, self._load)
 
     def _choices_for(self, op: Operation) -> Choices:
         if op not in self._choices:
             self._choices[op] = Choices(self.source, op)
         return self._choices[op]
 
-    def _load(self, function: Function) -> Invoke:
-        if function not in self._loaded:
-            self._loaded[function] = self.host.opened.runtime.load(self._binary(function), function.name)
-        return self._loaded[function]
+    def _load(self, function: Function) -> tuple[Runtime, Invoke]:
+        with setting_up:
+            runtime = self.host.opened.runtime  # a CPU has a new one after a fork
+            if (function, runtime) not in self._loaded:
+                self._loaded[function, runtime] = runtime.load(self._binary(function), function.name)
+            return runtime, self._loaded[function, runtime]
 
     def _binary(self, function: Function) -> bytes:
         """Each function is a module of its own, so that a device without float64 can still load the others."""
@@ -72,20 +76,28 @@ class MlirFile(Backend):
 
 
 @dataclass
+class _Call:
+    function: Function
+    runtime: Runtime
+    invoke: Invoke
+    values: Any
+    out: Sequence[Array]
+
+
+@dataclass
 class _MlirKernel(Kernel):
     op: Operation
     attributes: Attributes
     functions: Sequence[Function]
-    runtime: Runtime
-    load: Callable[[Function], Invoke]
+    load: Callable[[Function], tuple[Runtime, Invoke]]
 
-    def upload(self, inputs: Inputs, out: Sequence[Array]) -> Any:
+    def upload(self, inputs: Inputs, out: Sequence[Array]) -> _Call:
         self.op.validate(inputs, self.attributes)  # MLIR can't refuse, and IREE trusts dynamic sizes to agree
         arrays = [array for array in inputs if array is not None]
         function = self._fitting(arrays)
+        runtime, invoke = self.load(function)
         for tensor, array in zip((*self.op.inputs, *self.op.outputs), (*inputs, *out), strict=True):
-            self.runtime.check_size(tensor.name, 0 if array is None else array.nbytes)
-        invoke = self.load(function)
+            runtime.check_size(tensor.name, 0 if array is None else array.nbytes)
         numbers = Variant.of(self.op, (), self.attributes).numbers
         values: list[Any] = [*arrays, *(self.attributes[name] for name in numbers)]
         arguments = rt.VmVariantList(len(function.parameters))
@@ -95,8 +107,8 @@ class _MlirKernel(Kernel):
             else:
                 array = np.asarray(value, None if isinstance(value, np.ndarray) else type.dtype, order="C")
                 shape = list(type.fold(array.shape))
-                arguments.push_ref(rt.HalBufferView(self.runtime.send(array), shape, _element_code(type, array)))
-        return function, invoke, arguments, out
+                arguments.push_ref(rt.HalBufferView(runtime.send(array), shape, _element_code(type, array)))
+        return _Call(function, runtime, invoke, arguments, out)
 
     def _fitting(self, arrays: Sequence[Array]) -> Function:
         if not self.functions:
@@ -107,19 +119,19 @@ class _MlirKernel(Kernel):
                 return function
         raise NotImplementedError(f"@{function.name} takes only the shape {list(misfits[0].shape or ())}")
 
-    def call(self, arguments: Any) -> Any:
-        function, invoke, values, out = arguments
-        invoke(values, results := rt.VmVariantList(len(out)))
-        return function, results, out
+    def call(self, arguments: _Call) -> tuple[_Call, Any]:
+        views = rt.VmVariantList(len(arguments.out))
+        arguments.invoke(arguments.values, views)
+        return arguments, views
 
-    def download(self, results: Any) -> Any:
-        function, views, out = results
+    def download(self, results: tuple[_Call, Any]) -> tuple[Array, ...]:
+        call, views = results
         arrays = []
-        for i, (type, wanted) in enumerate(zip(function.results, out, strict=True)):
+        for i, (type, wanted) in enumerate(zip(call.function.results, call.out, strict=True)):
             view = views.get_as_object(i, rt.HalBufferView)
             shape = wanted.shape if tuple(view.shape) == type.fold(wanted.shape) else view.shape
             arrays.append(np.empty(shape, wanted.dtype if type.holds(wanted.dtype) else type.dtype))
-            self.runtime.fetch(view.get_buffer(), arrays[-1])
+            call.runtime.fetch(view.get_buffer(), arrays[-1])
         return tuple(arrays)
 
 

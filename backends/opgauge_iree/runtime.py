@@ -9,6 +9,7 @@ import numpy as np
 
 from opgauge import Array
 from opgauge_iree.plan import span
+from opgauge_iree.process import call_native
 
 Invoke = Callable[[Any, Any], None]  # from a list of arguments into a list of results
 
@@ -32,7 +33,7 @@ class Runtime:
 
         def invoke(arguments: Any, results: Any) -> None:
             with lock:  # a context runs one call at a time
-                context.invoke(function, arguments, results)
+                call_native(context.invoke, function, arguments, results)
 
         return invoke
 

@@ -1,6 +1,7 @@
 """An open GPU: transfers to it and from it, what it can't run, and its errors."""
 
 import contextlib
+import os
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +13,7 @@ from opgauge import Array
 from opgauge_iree.gpu import cuda, spirv
 from opgauge_iree.gpu.discovery import Found
 from opgauge_iree.plan import span
+from opgauge_iree.process import call_native
 from opgauge_iree.runtime import Invoke, Runtime, mapped
 
 _DEVICE = int(rt.MemoryType.DEVICE_LOCAL)
@@ -28,6 +30,7 @@ _KEPT_STAGING_BYTES = 256 << 20
 class GpuRuntime(Runtime):
     def __init__(self, found: Found) -> None:
         self.found = found
+        self._process = os.getpid()
         with self._driver_errors():
             super().__init__(rt.get_driver(found.driver).create_device(found.id))
         self._staging: Any = None
@@ -94,6 +97,8 @@ class GpuRuntime(Runtime):
 
     @contextlib.contextmanager
     def _in_use(self) -> Iterator[None]:
+        if self._process != os.getpid():  # the driver's threads stayed behind, so the call would never end
+            raise RuntimeError("a GPU that was opened before a fork can't be used after it; spawn the process instead")
         if self.found.driver == "cuda":
             cuda.make_current(self.found.id)
         with self._driver_errors():
@@ -102,7 +107,7 @@ class GpuRuntime(Runtime):
     @contextlib.contextmanager
     def _staged(self, size: int) -> Iterator[Any]:
         """Host memory that the device can reach. Pinning it takes longer than a transfer, so it is kept."""
-        with self._staging_lock, self._in_use():
+        with self._in_use(), self._staging_lock:
             # It is put back only after a transfer that ended, since an interrupted one may still be using it.
             staging, self._staging = self._staging, None
             if staging is None or staging.byte_length() < size:
@@ -124,4 +129,4 @@ class GpuRuntime(Runtime):
         semaphore = self.device.create_semaphore(0)
         done = rt.HalFence.create_at(semaphore, 1)
         self.device.queue_execute(commands, rt.HalFence.create_at(semaphore, 0), done)
-        done.wait()
+        call_native(done.wait)
