@@ -10,10 +10,10 @@ from pathlib import Path
 from opgauge.adapters.tensors import TensorBackend
 from opgauge.backend import Backend, FunctionBackend
 from opgauge.errors import SetupError, unknown
-from opgauge.spec.functions import describe_exception, import_file
+from opgauge.spec.functions import describe_exception
+from opgauge.user_imports import MATH_LIBRARIES, import_file
 
 DEVICE_SETTING = "OPGAUGE_TORCH_DEVICE"  # a file that sets this gets tensors there, in place of arrays
-_MATH_LIBRARIES = ("math", "cmath", "numpy", "scipy", "torch", "jax", "triton")
 
 
 @functools.cache
@@ -21,7 +21,7 @@ def _borrowed(path: Path) -> set[str]:
     """Names that only `from numpy import exp` or the like binds. Those are tools for kernels, not kernels."""
     body, borrowed = list(ast.walk(ast.parse(path.read_bytes()))), set[str]()
     for node in body:
-        if isinstance(node, ast.ImportFrom) and (node.module or "").partition(".")[0] in _MATH_LIBRARIES:
+        if isinstance(node, ast.ImportFrom) and (node.module or "").partition(".")[0] in MATH_LIBRARIES:
             for alias in node.names:
                 borrowed |= (
                     {*dir(sys.modules.get(str(node.module)))} if alias.name == "*" else {alias.asname or alias.name}

@@ -1,37 +1,19 @@
 """Python functions that a spec names: references, checks and input distributions."""
 
-import functools
 import importlib
-import importlib.util
 import inspect
 import re
-import sys
 import traceback
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Any, Self
 
 from opgauge.errors import Mismatch, SetupError
 from opgauge.spec.document import Node, Place
+from opgauge.user_imports import import_file
 
 _OWN_FRAMES = (str(Path(__file__).parents[1]), "<frozen ", str(Path(importlib.__file__).parent))
-
-
-@functools.cache
-def import_file(path: Path) -> ModuleType:
-    """Import a Python file that needs no packaging. It can import the files beside it."""
-    name = f"{path.stem}_{zlib.crc32(bytes(path)):08x}"  # a file called numpy.py must not replace NumPy
-    spec = importlib.util.spec_from_file_location(name, path)
-    if spec is None or spec.loader is None:
-        raise ImportError(f"{path} is not a Python file")
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.parent))
-    # Not through the bytecode cache, which misses an edit that keeps the size within one second.
-    exec(compile(path.read_bytes(), path, "exec"), vars(module))
-    return module
 
 
 def describe_exception(error: BaseException) -> str:
@@ -39,15 +21,17 @@ def describe_exception(error: BaseException) -> str:
     frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_OWN_FRAMES)]
     own = [frame for frame in frames if frame.filename == frames[0].filename]
     where = f" ({Path(own[-1].filename).name}:{own[-1].lineno})" if own else ""
-    message = " ".join(str(error).split())[:500]
+    try:
+        message = " ".join(str(error).split())[:500]
+    except Exception:  # Its `__str__` is the user's code too.
+        message = ""
     return f"{type(error).__name__}{': ' if message else ''}{message}{where}"
 
 
-@functools.cache
 def parameters_of(function: Callable[..., Any]) -> frozenset[str]:
     try:
         return frozenset(inspect.signature(function).parameters)
-    except ValueError:  # compiled functions may not tell
+    except (ValueError, TypeError):  # compiled functions may not tell
         return frozenset()
 
 
