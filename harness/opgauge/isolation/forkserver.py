@@ -4,18 +4,20 @@ It never loads a backend, so it has no threads and is safe to fork. Unlike `mult
 import the caller's `__main__`, and workers can ask it for workers of their own.
 """
 
+import atexit
 import contextlib
 import os
-import signal
 import socket
 import subprocess
 import sys
 import threading
-from typing import NoReturn
+
+_STOP_SECONDS = 5
 
 _lock = threading.Lock()
 _control: socket.socket | None = None
 _process: "subprocess.Popen[bytes] | None" = None
+_has_forked = False
 
 
 def start() -> socket.socket:
@@ -34,7 +36,16 @@ def start() -> socket.socket:
                     stdout=subprocess.DEVNULL,
                     start_new_session=True,  # Ctrl-C goes to the front alone, which stops its workers
                 )
+            atexit.register(_stop, _control, _process, os.getpid())
         return _control
+
+
+def _stop(control: socket.socket, server: "subprocess.Popen[bytes]", owner: int) -> None:
+    """Wait for the workers to go, so that none outlives the run. If we are killed instead, they go by themselves."""
+    if os.getpid() == owner and _has_forked:  # A forked copy of us must leave the server alone.
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired, KeyboardInterrupt):
+            control.shutdown(socket.SHUT_WR)
+            server.wait(_STOP_SECONDS)
 
 
 def fork(channel: int, lifeline: int, output: int) -> None:
@@ -42,7 +53,9 @@ def fork(channel: int, lifeline: int, output: int) -> None:
 
     `lifeline` gets its process id, then its exit code, a line each. Closing the lifeline kills the worker.
     """
+    global _has_forked
     control = start()
+    _has_forked = True
     socket.send_fds(control, [b"."], [channel, lifeline, output, control.fileno()])
 
 
@@ -51,16 +64,21 @@ def serve(descriptor: int) -> None:
     import gc
 
     import opgauge.run.case_runner  # noqa: F401 - all that a worker needs, imported once
+    from opgauge.isolation import watcher
     from opgauge.isolation.worker import serve_requests
 
     gc.freeze()  # or each worker's first collection would copy every page
     requests = socket.socket(fileno=descriptor)
+    alive, kept_open = os.pipe()  # The watchers read the end of this pipe when the server ends.
     while descriptors := socket.recv_fds(requests, 1, 4)[1]:
         channel, lifeline, output, control = descriptors
         if not os.fork():
             requests.close()
+            os.close(kept_open)
+            watcher.adopt_orphans()
             if worker := os.fork():
-                _watch(worker, lifeline, [channel, output, control])
+                watcher.watch(worker, lifeline, alive, [channel, output, control])
+            os.close(alive)
             _control = socket.socket(fileno=control)
             os.setpgid(0, 0)
             os.close(lifeline)
@@ -73,30 +91,8 @@ def serve(descriptor: int) -> None:
         with contextlib.suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
+    os.close(kept_open)
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            os.wait()
     os._exit(0)
-
-
-def _watch(worker: int, lifeline: int, unused: list[int]) -> NoReturn:
-    """Report how the worker ends, and end it and its children when its owner lets go or dies."""
-
-    def kill() -> None:
-        with contextlib.suppress(OSError):
-            os.killpg(worker, signal.SIGKILL)
-
-    def kill_when_released() -> None:
-        with contextlib.suppress(OSError):
-            os.read(lifeline, 1)
-        kill()
-
-    try:
-        for descriptor in unused:
-            os.close(descriptor)
-        with contextlib.suppress(OSError):
-            os.setpgid(worker, worker)
-        threading.Thread(target=kill_when_released, daemon=True).start()
-        os.write(lifeline, b"%d\n" % worker)
-        code = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
-        os.write(lifeline, b"%d\n" % code)
-    finally:
-        kill()
-        os._exit(0)

@@ -1,11 +1,13 @@
 """What is installed: operations and backends, found without loading any of their code here."""
 
 import functools
+import threading
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint
 from pathlib import Path
+from typing import TypeVar
 
 from opgauge import plugins
 from opgauge.cases.expand import benchmarks_of, cases_of
@@ -16,6 +18,11 @@ from opgauge.isolation.worker import Worker, WorkerLost
 from opgauge.plugins import Plugin, Source
 from opgauge.spec.model import Operation
 from opgauge.spec.reader import load_specs
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_LOADS_AT_ONCE = 4
 
 Survey = Callable[[Sequence[Source], Sequence[Operation]], dict[Source, Description]]
 
@@ -50,6 +57,7 @@ class Catalog:
         required: bool = True,
         timed: bool = False,
         survey: Survey | None = None,
+        timeout: float = 0,
     ) -> dict[Source, Description]:
         """The named backends, or the default ones. Only those asked for by name must be available."""
         sources: dict[Source, bool] = {}
@@ -59,18 +67,22 @@ class Catalog:
                 sources = {plugins.find_backend(n, self.plugins): False for n in offered} | sources
             else:
                 sources[plugins.find_backend(name, self.plugins)] = required
-        found = describe(sources, ops, survey)
+        found = describe(sources, ops, survey, timeout)
         return {source: d for source, d in found.items() if sources[source] or d.worth_timing or not timed}
 
 
 def describe(
-    sources: dict[Source, bool], ops: Sequence[Operation], survey: Survey | None = None
+    sources: dict[Source, bool], ops: Sequence[Operation], survey: Survey | None = None, timeout: float = 0
 ) -> dict[Source, Description]:
-    """Ask each backend about itself, here or through a `survey`. `sources` says for each whether it is required."""
+    """Ask each backend about itself, here or through a `survey`. `sources` says for each whether it is required.
+
+    A `timeout` above the usual limit for an import raises that limit, as a slow build needs.
+    """
+    seconds = max(LOAD_SECONDS, timeout)
 
     def ask(source: Source) -> Description:
         try:
-            description = surveyed.get(source) or IsolatedBackend(source, LOAD_SECONDS).describe(ops)
+            description = surveyed.get(source) or IsolatedBackend(source, seconds).describe(ops)
         except SetupError as error:
             if sources[source]:
                 raise
@@ -84,8 +96,7 @@ def describe(
         if (other := labels.setdefault(source.label, source)) != source:
             raise SetupError(f"{other.argument} and {source.argument} would both be called {source.label}")
     surveyed = survey([*sources], ops) if survey else {}
-    with ThreadPoolExecutor(4) as pool:
-        return dict(zip(sources, pool.map(ask, sources), strict=True))
+    return dict(zip(sources, _in_threads(ask, sources), strict=True))
 
 
 def validate(op: Operation) -> None:
@@ -99,8 +110,29 @@ def validate(op: Operation) -> None:
 
 @functools.cache
 def _installed() -> tuple[list[Plugin], dict[str, Operation]]:
-    with ThreadPoolExecutor(4) as pool:
-        return plugins.with_specs(pool.map(_inspect, plugins.installed()))
+    return plugins.with_specs(_in_threads(_inspect, plugins.installed()))
+
+
+def _in_threads(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Unlike an executor's threads, these don't make Ctrl-C or an error wait for a slow import."""
+    turns = threading.Semaphore(_LOADS_AT_ONCE)
+    futures = [(item, Future[R]()) for item in items]
+
+    def work(item: T, future: Future[R]) -> None:
+        with turns:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function(item))
+                except BaseException as error:
+                    future.set_exception(error)
+
+    try:
+        for pair in futures:
+            threading.Thread(target=work, args=pair, daemon=True).start()
+        return [future.result() for _, future in futures]
+    finally:
+        for _, future in futures:
+            future.cancel()
 
 
 def _inspect(entry: EntryPoint) -> Plugin:

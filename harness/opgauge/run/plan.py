@@ -63,7 +63,11 @@ class RunPlan:
             chosen = [_with_workloads(chosen[0], request.workloads)]
         survey = functools.partial(cluster.survey, seed=request.seed, timeout=request.timeout) if cluster else None
         self.backends: dict[Source, Description] = self.catalog.backends(
-            request.backends, chosen, timed=request.suite == "benchmark" or cases is not None, survey=survey
+            request.backends,
+            chosen,
+            timed=request.suite == "benchmark" or cases is not None,
+            survey=survey,
+            timeout=request.timeout,
         )
         self.ops = [op for op in chosen if any(op.name in found.ops for found in self.backends.values())]
         self.overrides = [override for override in overrides if any(op.name == override.op for op in self.ops)]
