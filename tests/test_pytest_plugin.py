@@ -70,3 +70,82 @@ def test_it_is_inert_unless_asked_for(pytester):
     loaded = "sorted(name for name in sys.modules if name.startswith(('opgauge', 'numpy', 'iree')))"
     pytester.makepyfile(f"import sys\ndef test_other():\n    assert {loaded} == ['opgauge', 'opgauge.pytest_plugin']")
     pytester.runpytest_subprocess("-p", "no:hypothesispytest").assert_outcomes(passed=1)
+
+
+KERNELS = {
+    "good": REFERENCE,
+    "bad": "def halve(x, *, sign): return x",
+    "none": "def halve(x, *, sign): raise NotImplementedError",
+}
+HEAD = """
+import pytest, unittest
+
+def on(name):
+    return pytest.mark.opgauge(backend=f"{name}.py", specs="specs", k="halve/sizes/n:4/sign:plus/float32")
+"""
+
+
+def outcomes(stranger, pytester, tests, *options):
+    """The exit status, and each test's outcome under its name and its backend."""
+    with_halve(stranger)
+    for name, kernel in KERNELS.items():
+        stranger.write(f"{name}.py", kernel)
+    stranger.write("test_mine.py", HEAD + tests)
+    run = pytester.runpytest_subprocess("-v", "-rN", *options)
+    found = re.findall(r"::test_(\w+)(?:\[.*-(\w+)\])? (PASSED|FAILED|SKIPPED)", run.stdout.str())
+    return run.ret, sorted(" ".join(filter(None, words)) for words in found)
+
+
+def test_markers_add_up(stranger, pytester):
+    tests = """
+pytestmark = on("bad")
+
+@on("none")
+class TestAll:
+    @on("good")
+    @on("bad")
+    def test_it(self, opgauge_case): opgauge_case.check()
+"""
+    assert outcomes(stranger, pytester, tests) == (1, ["it bad FAILED", "it good PASSED", "it none SKIPPED"])
+
+
+def test_no_test_passes_without_its_verdict(stranger, pytester):
+    tests = """
+@on("good")
+@on("bad")
+@on("none")
+class TestCareless:
+    def test_unrun(self, opgauge_case): opgauge_case.check
+    def test_ignored(self, opgauge_case): print(opgauge_case.run())
+
+@on("bad")
+def test_meant_to_fail(opgauge_case): assert opgauge_case.run().status == "fail"
+
+@on("bad")
+class TestOldStyle(unittest.TestCase):
+    def test_unittest(self): pass
+
+@on("good")
+@pytest.mark.parametrize("n", [pytest.param("n", marks=on("bad"))])
+def test_late_marker(n, opgauge_case): opgauge_case.check()
+"""
+    careless = [f"{t} {v}" for t in ("unrun", "ignored") for v in ("good PASSED", "bad FAILED", "none SKIPPED")]
+    others = ["meant_to_fail bad PASSED", "unittest FAILED", "late_marker n FAILED"]
+    assert outcomes(stranger, pytester, tests) == (1, sorted(careless + others))
+
+
+@pytest.mark.parametrize("options", [[], ["-n", "1"]])
+def test_a_backend_that_skips_everything_fails_the_session(stranger, pytester, options, capsys):
+    tests = '@on("good")\n@on("none")\ndef test_it(opgauge_case): opgauge_case.check()'
+    assert outcomes(stranger, pytester, tests, *options)[0] == 1
+    printed = capsys.readouterr().out
+    assert "1 passed, 1 skipped" in printed
+    assert "every case of the backend none was skipped" in printed
+
+
+@pytest.mark.parametrize(("given", "message"), [("backend=[]", "empty"), ("'a.py', backend='b.py'", "given twice")])
+def test_a_marker_drops_no_backend(pytester, given, message):
+    pytester.makepyfile(f"import pytest\n@pytest.mark.opgauge({given})\ndef test_it(opgauge_case): pass")
+    run = pytester.runpytest_subprocess()
+    run.assert_outcomes(errors=1)
+    assert f"backend is {message}" in run.stdout.str()

@@ -3,7 +3,8 @@
 import functools
 import os
 import shlex
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -31,12 +32,34 @@ class Collection:
         self.notices = self.plan.notices([])
 
 
+class _WatchedResult(Result):
+    """A result that knows whether the test has read its verdict. A test may well expect a kernel to fail."""
+
+    was_read = False
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("status", "kind"):
+            vars(self)["was_read"] = True
+        return super().__getattribute__(name)
+
+    def unwatched(self) -> Result:
+        return Result(**_fields_of(self))
+
+    def __repr__(self) -> str:
+        return repr(self.unwatched())  # To print a result is not to check it.
+
+
+def _fields_of(result: Result) -> dict[str, Any]:
+    return {each.name: object.__getattribute__(result, each.name) for each in fields(result)}
+
+
 @dataclass(frozen=True)
 class OpgaugeCase:
     _collection: Collection
     case: Case
     _source: Source
     _test: pytest.Item
+    _results: list[_WatchedResult] = field(default_factory=list, compare=False)
 
     @property
     def id(self) -> str:
@@ -60,7 +83,8 @@ class OpgaugeCase:
         if result.status == "pass" and result.expected:
             notices.append(f"expected to fail, but now passes on {self.backend}: {self.id}")
         self._test.user_properties += [("opgauge", printable(notice)) for notice in notices]
-        return result
+        self._results.append(_WatchedResult(**_fields_of(result)))
+        return self._results[-1]
 
     def check(self) -> Result:
         """Run it, and give the test the same verdict as the command line would."""
@@ -69,14 +93,38 @@ class OpgaugeCase:
             result = self.run()
         except SetupError as error:
             raise pytest.fail.Exception(printable(str(error)), pytrace=False) from None
-        if result.status == "skip":
-            pytest.skip(printable(result.reason))
+        self._give_verdict(result)
+        return result
+
+    def conclude(self) -> None:
+        """After a test that would pass: run the case if the test didn't, and give any verdict that it ignored."""
+        __tracebackhide__ = True
+        if not self._results:
+            self.check()
+        for result in sorted(self._results, key=lambda result: result.unwatched().status != "fail"):
+            if not result.was_read:
+                self._give_verdict(result)
+
+    @property
+    def judged(self) -> dict[str, bool]:
+        """For the backend and the operation, if the marker names them: whether this case had a verdict."""
+        if not self._results:
+            return {}
+        request = self._collection.plan.request
+        subjects = [f"the backend {self.backend}"] if {*request.backends} - {"all"} else []
+        subjects += [f"the operation {self.op}"] if request.ops else []
+        judged = any(result.unwatched().status in ("pass", "fail", "xfail") for result in self._results)
+        return dict.fromkeys(map(printable, subjects or ["the default backends"]), judged)
+
+    def _give_verdict(self, result: Result) -> None:
+        __tracebackhide__ = True
         if result.status == "xfail":
             pytest.xfail(printable(result.expected))
         if result.status == "fail":
             lines = [f"{result.kind}: {result.reason}", result.printed.rstrip(), f"To shrink it: {self._command()}"]
             pytest.fail(printable("\n".join(filter(None, lines))), pytrace=False)
-        return result
+        if result.status != "pass":
+            pytest.skip(printable(result.reason))
 
     def _command(self) -> str:
         request = self._collection.plan.request
@@ -87,23 +135,44 @@ class OpgaugeCase:
         return shlex.join(words + ["--tolerances", str(request.tolerances)] * bool(request.tolerances))
 
 
-def collect(metafunc: pytest.Metafunc, marker: pytest.Mark, collections: dict[str, Collection]) -> None:
-    try:
-        if "opgauge_case" not in metafunc.fixturenames:
-            raise SetupError("a test with this marker must take the fixture opgauge_case")
-        request = _request(marker, metafunc)
-        if (key := repr(request)) not in collections:
-            collections[key] = Collection(request)
-            metafunc.config.add_cleanup(collections[key].runner.__exit__)
-    except SetupError as error:
-        raise pytest.fail.Exception(printable(f"@pytest.mark.opgauge: {error}"), pytrace=False) from None
-    pairs = [(task.case, backend) for task in collections[key].plan.tasks for backend in task.backends]
-    metafunc.parametrize(
-        "opgauge_case",
-        [functools.partial(OpgaugeCase, collections[key], *pair) for pair in pairs],
-        ids=[pair_id(case.id, backend.label) for case, backend in pairs],
-        indirect=True,
-    )
+class Collections:
+    """Those of a whole session. Markers that ask for the same cases share their workers."""
+
+    def __init__(self) -> None:
+        self._by_request: dict[str, Collection] = {}
+        self._markers: dict[int, pytest.Mark] = {}  # by identity, since a marker may not be hashable
+
+    def has_used(self, marker: pytest.Mark) -> bool:
+        return id(marker) in self._markers
+
+    def parametrize(self, metafunc: pytest.Metafunc, markers: Sequence[pytest.Mark]) -> None:
+        """The test gets the cases of every marker on it, its class and its module."""
+        tests: dict[tuple[str, Source, str], tuple[Collection, Case, Source]] = {}
+        for marker in markers:
+            collection = self._collect(metafunc, marker)
+            conditions = repr(replace(collection.plan.request, backends=(), ops=(), keyword="", dtypes=(), suite=""))
+            for task in collection.plan.tasks:
+                for backend in task.backends:
+                    tests.setdefault((task.case.id, backend, conditions), (collection, task.case, backend))
+        metafunc.parametrize(
+            "opgauge_case",
+            [functools.partial(OpgaugeCase, *test) for test in tests.values()],
+            ids=[pair_id(case.id, backend.label) for _, case, backend in tests.values()],
+            indirect=True,
+        )
+
+    def _collect(self, metafunc: pytest.Metafunc, marker: pytest.Mark) -> Collection:
+        try:
+            if "opgauge_case" not in metafunc.fixturenames:
+                raise SetupError("a test with this marker must take the fixture opgauge_case")
+            request = _request(marker, metafunc)
+            if (key := repr(request)) not in self._by_request:
+                self._by_request[key] = Collection(request)
+                metafunc.config.add_cleanup(self._by_request[key].runner.__exit__)
+        except SetupError as error:
+            raise pytest.fail.Exception(printable(f"@pytest.mark.opgauge: {error}"), pytrace=False) from None
+        self._markers[id(marker)] = marker
+        return self._by_request[key]
 
 
 def narrow(config: pytest.Config, items: list[pytest.Item]) -> None:
@@ -121,7 +190,10 @@ def narrow(config: pytest.Config, items: list[pytest.Item]) -> None:
 
 
 def _request(marker: pytest.Mark, metafunc: pytest.Metafunc) -> Request:
-    given: dict[str, Any] = dict(zip(_ARGUMENTS, marker.args, strict=False)) | dict(marker.kwargs)
+    given: dict[str, Any] = dict(zip(_ARGUMENTS, marker.args, strict=False))
+    for name in given.keys() & marker.kwargs.keys():
+        raise SetupError(f"{name} is given twice")
+    given |= marker.kwargs
     for name in given:
         if name not in _ARGUMENTS:
             raise SetupError(unknown("argument", name, _ARGUMENTS))
@@ -135,15 +207,21 @@ def _request(marker: pytest.Mark, metafunc: pytest.Metafunc) -> Request:
         """Files are found beside the test, or in the project's root."""
         return next((str(folder / text) for folder in folders if (folder / text.partition(":")[0]).exists()), text)
 
+    backends = several("backend")
+    if given.get("backend") is not None and not backends:  # The default backends would run in its place.
+        raise SetupError("backend is empty")
+    tolerances = [Path(located(text)) for text in several("tolerances")]
+    if len(tolerances) > 1:
+        raise SetupError("tolerances takes one file")
     seed = metafunc.config.getoption("opgauge_seed")
     return Request(
-        backends=[located(name) if Path(name.partition(":")[0]).suffix else name for name in several("backend")],
+        backends=[located(name) if Path(name.partition(":")[0]).suffix else name for name in backends],
         ops=several("op"),
         keyword=given.get("k", ""),
         dtypes=several("dtype"),
         specs=[Path(located(text)) for text in several("specs")],
         seed=given.get("seed", 0) if seed is None else seed,
         expected=[Path(located(text)) for text in several("expected")],
-        tolerances=next((Path(located(text)) for text in several("tolerances")), None),
+        tolerances=tolerances[0] if tolerances else None,
         **{name: given[name] for name in ("suite", "timeout") if name in given},
     )
