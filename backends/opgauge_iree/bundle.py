@@ -3,7 +3,6 @@
 import io
 import json
 import zipfile
-import zlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -47,8 +46,10 @@ class Bundle:
                 raise SetupError(f"{path} is for {manifest['backend']}, not {backend}")
             self.target: str = manifest["target"]
         except OSError as error:
-            raise SetupError(f"{path}: {error.strerror}") from None
-        except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError) as error:
+            raise SetupError(f"{path}: {error.strerror or f'it is damaged: {error}'}") from None
+        except SetupError:
+            raise
+        except Exception as error:  # A damaged header can name any compression, each with errors of its own.
             raise SetupError(f"{path} is not a bundle, or it is damaged: {error}") from None
 
     def binary(self, program: Program) -> bytes:

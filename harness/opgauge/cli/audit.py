@@ -6,7 +6,7 @@ import typer
 
 from opgauge.cli import options
 from opgauge.errors import SetupError
-from opgauge.files import check_writable, write_atomically
+from opgauge.files import check_no_input, check_writable, write_atomically
 from opgauge.isolation import forkserver
 from opgauge.machine import cpu_count
 from opgauge.run import DEFAULT_TIMEOUT
@@ -44,12 +44,14 @@ def audit(
     from opgauge.report.audit import render_audit_json, show_audit
     from opgauge.report.terminal import progress
     from opgauge.run.catalog import Catalog
+    from opgauge.user_files import inputs
 
     catalog = Catalog.load(specs or ())
     ops = choose_operations(catalog.operations, op or catalog.own)
     subjects: list[Subject] = [subject for each in ops if mutants for subject in auditor.generic_subjects(each)]
     subjects += auditor.own_subjects(catalog, wrong or (), ops, is_right=False)
     subjects += auditor.own_subjects(catalog, right or (), ops, is_right=True)
+    check_no_input([json], inputs(catalog, {subject.source for subject in subjects}))
     if not subjects:
         raise SetupError("nothing to audit: --no-mutants needs --wrong or --right")
     if len({(subject.op, subject.source.label) for subject in subjects}) < len(subjects):

@@ -7,7 +7,7 @@ import typer
 
 from opgauge.cli import options
 from opgauge.errors import SetupError, unknown
-from opgauge.files import check_writable, write_atomically
+from opgauge.files import check_no_input, check_writable, write_atomically
 from opgauge.isolation import forkserver
 from opgauge.machine import cpu_count, limit_threads
 
@@ -45,9 +45,11 @@ def bench(
     from opgauge.report.bench import render_timings_json, show_timings
     from opgauge.report.terminal import progress
     from opgauge.run.plan import Request, RunPlan
+    from opgauge.user_files import plan_inputs
 
     selection = (backend or (), op or (), keyword, dtype or (), "benchmark", specs or ())
     plan = RunPlan(Request(*selection, seed, timeout, expected or (), tolerances, workload or ()))
+    check_no_input([json], plan_inputs(plan))
     plan.require_work()
     labels = [source.label for source in plan.backends]
     for label in {*(as_called or ())} - {*labels}:

@@ -7,7 +7,7 @@ import typer
 
 from opgauge.cli import options
 from opgauge.errors import SetupError
-from opgauge.files import check_writable, write_atomically
+from opgauge.files import check_no_input, check_writable, write_atomically
 
 
 def compare(
@@ -22,6 +22,7 @@ def compare(
 
     if json:
         check_writable(json)
+        check_no_input([json], [original, distorted])
     stats = DistortionStats()
     try:
         stats.update(_load(original), _load(distorted))
@@ -49,7 +50,7 @@ def _load(path: Path) -> Any:
         array = np.lib.format.open_memmap(path, mode="r")  # so that it needn't fit in memory
     except OSError as error:
         raise SetupError(f"{path}: {error.strerror}") from None
-    except (ValueError, EOFError) as error:
+    except Exception as error:  # NumPy parses the header as Python, so damage can raise nearly anything.
         raise SetupError(f"{path} is not a .npy file of numbers: {error}") from None
     # numpy.save writes bfloat16 as two raw bytes.
     return array.view(DTYPES["bfloat16"]) if array.dtype == np.dtype("V2") else array

@@ -7,7 +7,7 @@ import typer
 
 from opgauge.cli import options
 from opgauge.errors import SetupError
-from opgauge.files import check_writable
+from opgauge.files import check_no_input, check_writable
 
 
 def compile(
@@ -27,9 +27,12 @@ def compile(
     from opgauge.plugins import find_backend
     from opgauge.report.terminal import say
     from opgauge.run.catalog import Catalog
+    from opgauge.user_files import inputs
 
     catalog = Catalog.load(specs or ())
-    loaded = find_backend(backend, catalog.plugins).load()
+    source = find_backend(backend, catalog.plugins)
+    check_no_input([output], inputs(catalog, [source]))
+    loaded = source.load()
     ops = {each.name: each for each in choose_operations(catalog.operations, op or ()) if loaded.supports(each)}
     cases = [case for suite in ("all", "benchmark") for case in choose_cases(ops.values(), suite, dtype or ())]
     if not cases:

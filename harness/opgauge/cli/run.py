@@ -10,7 +10,7 @@ import typer
 from opgauge.cli import options
 from opgauge.cli.running import connect, follow, leave
 from opgauge.errors import SetupError
-from opgauge.files import check_writable, write_atomically
+from opgauge.files import check_no_input, check_writable, write_atomically
 from opgauge.isolation import forkserver
 from opgauge.run import DEFAULT_TIMEOUT
 
@@ -42,6 +42,7 @@ def run(
     paths = [path for path in (json, junit, html, write_expected) if path]
     for path in paths:
         check_writable(path)
+    for path in paths:
         if [other.resolve() for other in paths].count(path.resolve()) > 1:
             raise SetupError(f"{path} is named for two reports")
     forkserver.start()
@@ -52,6 +53,7 @@ def run(
     from opgauge.run.expected import load_expected, render_expected
     from opgauge.run.plan import Request, RunPlan
     from opgauge.run.results import Result
+    from opgauge.user_files import plan_inputs
 
     known = list(expected or ())
     kept = load_expected(write_expected) if write_expected and write_expected.is_file() else []
@@ -65,6 +67,8 @@ def run(
 
     with connect(scheduler, send) as cluster:
         plan = RunPlan(Request(*selection, seed, timeout, known, tolerances), cluster)
+        check_no_input([json, junit, html], plan_inputs(plan, send))
+        check_no_input([write_expected], plan_inputs(plan, expected=False))
         plan.require_work()
         lost = follow(plan.run(jobs), plan.size, take)
     summary = Summary(plan, results, time.monotonic() - started)

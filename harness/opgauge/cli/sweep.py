@@ -9,7 +9,7 @@ import typer
 from opgauge.cli import options
 from opgauge.cli.running import connect, follow, leave
 from opgauge.errors import SetupError, unknown
-from opgauge.files import check_writable, write_atomically
+from opgauge.files import check_no_input, check_writable, write_atomically
 from opgauge.isolation import forkserver
 from opgauge.run import DEFAULT_TIMEOUT
 
@@ -49,6 +49,7 @@ def sweep(
     from opgauge.run.plan import Request, RunPlan
     from opgauge.sweep.inputs import MAX_BITS, sweep_cases
     from opgauge.sweep.runner import Sweeper
+    from opgauge.user_files import plan_inputs
 
     attributes = dict(map(_setting, settings or ()))
     selection = (backend or (), op or (), keyword, dtype or (), "sweep", specs or ())
@@ -56,6 +57,7 @@ def sweep(
     cases = functools.cache(lambda each: sweep_cases(each, attributes))
     with connect(scheduler, send) as cluster:
         plan = RunPlan(request, cluster, cases)
+        check_no_input([json], plan_inputs(plan, send))
         for each in plan.ops if op else ():
             if not cases(each):
                 raise SetupError(

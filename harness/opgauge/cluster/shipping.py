@@ -3,33 +3,27 @@
 A worker keeps each file under a folder of its own, at the path that it has here. So relative paths still hold.
 """
 
-import ast
 import io
 import os
 import pickle
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from opgauge.adapters.shared_library import MAPPING_SUFFIXES, library_of
 from opgauge.backend import Backend
-from opgauge.cases.expand import benchmarks_of, cases_of
 from opgauge.errors import SetupError
 from opgauge.plugins import NamedSource, Source
 from opgauge.spec.document import Place
-from opgauge.spec.functions import Function
 from opgauge.spec.model import Operation
+from opgauge.user_files import code_files, files_in_options
 
 MAX_BYTES = 256 << 20
 
 
 def gather(sources: Iterable[Source], ops: Iterable[Operation], extra: Iterable[Path]) -> dict[Path, bytes]:
     """Only what the run names, and the modules beside it that it imports: a project's folder may hold secrets."""
-    named = [path for source in sources for path in _of_backend(source)] + [p for op in ops for p in _of_spec(op)]
-    paths: dict[Path, None] = {}
-    for path in named:
-        _add(path, path.parent, paths)
+    paths = dict.fromkeys(code_files(sources, ops))
     for path in extra:
         if not path.exists():
             raise SetupError(f"--send {path}: no such file or folder")
@@ -40,52 +34,6 @@ def gather(sources: Iterable[Source], ops: Iterable[Operation], extra: Iterable[
         return {path: path.read_bytes() for path in paths}
     except OSError as error:
         raise SetupError(f"can't send {error.filename}: {error.strerror}") from None
-
-
-def _of_backend(source: Source) -> Iterator[Path]:
-    if isinstance(source, NamedSource):
-        yield from _files_in_options(source).values()
-        if path := source.path:
-            yield from (path, path.with_suffix(".expected.yaml"))
-            if path.suffix.lower() in MAPPING_SUFFIXES:
-                yield library_of(path)
-
-
-def _files_in_options(source: NamedSource) -> dict[str, Path]:
-    """Such as a bundle. A bare word, like a device's number, is no path even if a file has that name."""
-    return {key: Path(text).absolute() for key, text in source.options if {*"./"} & {*text} and Path(text).is_file()}
-
-
-def _of_spec(op: Operation) -> Iterator[Path]:
-    checks = [output.tolerance.check for output in op.outputs]
-    cases = (*cases_of(op), *benchmarks_of(op))
-    distributions = {draw.distribution for case in cases for draw in case.draws.values() if draw}
-    for function in (op.reference, *checks, *distributions):
-        if isinstance(function, Function) and isinstance(function.module, Path):
-            yield function.module
-
-
-def _add(path: Path, folder: Path, paths: dict[Path, None]) -> None:
-    """A file, and what it imports from `folder`. What is missing here, the worker will report."""
-    if path in paths or not path.is_file():
-        return
-    paths[path] = None
-    for name in _imported(path) if path.suffix == ".py" else ():
-        for pattern in (f"{name}.py", f"{name}.so", f"{name}.*.so", f"{name}/**/*.py", f"{name}/**/*.so"):
-            for module in folder.glob(pattern):
-                _add(module, folder, paths)
-
-
-def _imported(path: Path) -> Iterator[str]:
-    try:
-        tree = ast.parse(path.read_bytes())
-    except (SyntaxError, ValueError, OSError):
-        return
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            yield node.module.partition(".")[0]
 
 
 @dataclass(frozen=True)
@@ -109,7 +57,7 @@ class _WithFiles:
 
 
 def portable(source: Source) -> Source:
-    if isinstance(source, NamedSource) and (files := _files_in_options(source)):
+    if isinstance(source, NamedSource) and (files := files_in_options(source)):
         return _WithFiles(source, tuple(files.items()))
     return source
 
