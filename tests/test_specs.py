@@ -127,7 +127,7 @@ def test_numbers_read_back(value):
 @given(st.text("n019+-*/%()<=>., andortifx'[]", max_size=14))
 def test_expressions_raise_nothing_else(text):
     with contextlib.suppress(SetupError):
-        assert isinstance(Expression(text, Place("", 1))({"n": 3}), int | float | str | list)
+        assert isinstance(Expression(text, Place("", 1))({"n": 3}), int | float | str | tuple)
 
 
 def test_inputs_depend_on_the_id_and_the_seed_alone():

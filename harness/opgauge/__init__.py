@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from opgauge.dtypes import DTYPES, Array, DType, float_format, round_to
     from opgauge.errors import Mismatch, SetupError
     from opgauge.files import write_atomically
+    from opgauge.formats import BLOCK_FORMATS, BlockFormat, ElementFormat
     from opgauge.hooks import hookimpl
     from opgauge.judge.distortion import DistortionStats
     from opgauge.judge.reference import Reference, evaluate_reference
@@ -19,13 +20,16 @@ if TYPE_CHECKING:
     from opgauge.spec.model import Attributes, Inputs, Operation
 
 __all__ = [
+    "BLOCK_FORMATS",
     "DTYPES",
     "Array",
     "Attributes",
     "Backend",
+    "BlockFormat",
     "CascadedSum",
     "DType",
     "DistortionStats",
+    "ElementFormat",
     "FunctionBackend",
     "Inputs",
     "Kernel",
@@ -51,6 +55,7 @@ _HOMES = (
     "machine",
     "files",
     "hooks",
+    "formats",
     "dtypes",
     "spec.model",
     "backend",

@@ -7,27 +7,40 @@ import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
-Array = npt.NDArray[Any]
-DType = np.dtype[Any]
+from opgauge.formats import DTYPE_NAMES
+from opgauge.formats import DTYPES as DTYPES
+from opgauge.formats import FLOATS as FLOATS
+from opgauge.formats import Array as Array
+from opgauge.formats import DType as DType
+
 Shape = tuple[int, ...]
 
-FLOATS = ("float64", "float32", "float16", "bfloat16")
-INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
-DTYPES: dict[str, DType] = {
-    name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in (*FLOATS, *INTEGERS, "bool")
-}
 FLOAT32 = DTYPES["float32"]
-_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _EXPONENT_BITS = np.uint64(0x7FF << 52)
 
 
 def name_of(dtype: DType) -> str:
     """Like `dtype.name`, but fast, and it doesn't take a byte-swapped type for the native one."""
-    return _NAMES.get(dtype) or str(dtype)
+    return DTYPE_NAMES.get(dtype) or str(dtype)
 
 
 def is_float(dtype: DType) -> bool:
-    return _NAMES.get(dtype) in FLOATS
+    return DTYPE_NAMES.get(dtype) in FLOATS
+
+
+def is_native(dtype: DType) -> bool:
+    """Whether NumPy itself has the type. Files and other libraries take the rest only as their bits."""
+    return dtype.type.__module__ == "numpy"
+
+
+def as_bits(array: Array) -> Array:
+    """The array itself if its type is native, or else a view of it as unsigned integers."""
+    return array if is_native(array.dtype) else array.view(f"u{array.itemsize}")
+
+
+def bits_of(dtype: DType) -> int:
+    """The bits that a value needs, which may be fewer than it takes in an array."""
+    return float_format(dtype).bits if is_float(dtype) else 8 * dtype.itemsize
 
 
 class FloatFormat:
@@ -35,9 +48,11 @@ class FloatFormat:
 
     def __init__(self, dtype: DType) -> None:
         info: Any = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+        self.bits = int(info.bits)
         self.epsilon = float(info.eps)
         self.unit_roundoff = self.epsilon / 2
         self.largest = float(info.max)
+        self.lowest = float(info.min)  # positive in a type with no sign and no zero
         self.smallest_normal = float(info.smallest_normal)
 
 
@@ -75,7 +90,7 @@ def round_to(values: npt.ArrayLike, dtype: DType) -> Array:
     """Convert with one rounding, to nearest even."""
     array = np.asarray(values)
     with np.errstate(all="ignore"):
-        if array.dtype == np.float64 and dtype == DTYPES["bfloat16"]:
+        if array.dtype == np.float64 and is_float(dtype) and not is_native(dtype):
             # The library's cast goes through float32, and so would round twice.
             step = ulp(array, dtype)
             array = np.where(np.isfinite(array), np.rint(array / step) * step, array)

@@ -8,6 +8,7 @@ import pluggy
 
 if TYPE_CHECKING:
     from opgauge.backend import Backend
+    from opgauge.formats import Format
 
 hookspec = pluggy.HookspecMarker("opgauge")
 hookimpl = pluggy.HookimplMarker("opgauge")
@@ -21,6 +22,11 @@ def opgauge_backends() -> "Iterable[Backend]":  # type: ignore[empty-body]
 @hookspec
 def opgauge_specs() -> Iterable[Path]:  # type: ignore[empty-body]
     """Return the plugin's folders of specs."""
+
+
+@hookspec
+def opgauge_formats() -> "Iterable[Format]":  # type: ignore[empty-body]
+    """Return the plugin's element types and block formats, which any spec can then name."""
 
 
 @hookspec

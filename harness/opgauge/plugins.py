@@ -14,6 +14,7 @@ from opgauge.adapters.kernel_file import load_kernel_file
 from opgauge.adapters.shared_library import MAPPING_SUFFIXES, load_shared_library
 from opgauge.backend import Backend
 from opgauge.errors import SetupError, unknown
+from opgauge.formats import Format, add_format
 from opgauge.spec.functions import describe_exception
 from opgauge.spec.model import Operation
 from opgauge.spec.reader import load_specs
@@ -30,6 +31,7 @@ class Plugin:
     backends: dict[str, bool] = field(default_factory=dict)  # name -> whether it runs by default
     specs: tuple[Path, ...] = ()
     suffixes: tuple[str, ...] = ()
+    formats: tuple[Format, ...] = ()
     error: str | None = None
 
 
@@ -48,7 +50,7 @@ def _call_hook(entry: EntryPoint, hook: str) -> Iterator[Any]:
     if not any(caller.get_hookimpls() for caller in vars(manager.hook).values()):
         raise SetupError("it implements no hook; is @opgauge.hookimpl missing?")
     for result in getattr(manager.hook, hook)():
-        yield from [result] if isinstance(result, Backend | Path | str | Mapping) else result
+        yield from [result] if isinstance(result, Backend | Format | Path | str | Mapping) else result
 
 
 def _backends(entry: EntryPoint) -> dict[str, Backend]:
@@ -64,19 +66,38 @@ def _file_types(entry: EntryPoint) -> dict[str, _FileReader]:
     return {suffix: read for types in _call_hook(entry, "opgauge_file_types") for suffix, read in types.items()}
 
 
+def _formats(entry: EntryPoint) -> tuple[Format, ...]:
+    formats = tuple(_call_hook(entry, "opgauge_formats"))
+    for format in formats:
+        if not isinstance(format, Format):
+            raise TypeError(f"opgauge_formats gave {format!r}, which is no opgauge.ElementFormat or BlockFormat")
+    return formats
+
+
 def inspect(entry: EntryPoint) -> Plugin:
     try:
         backends = {str(name): bool(backend.default) for name, backend in _backends(entry).items()}
-        return Plugin(entry, backends, tuple(map(Path, _call_hook(entry, "opgauge_specs"))), tuple(_file_types(entry)))
+        specs = tuple(map(Path, _call_hook(entry, "opgauge_specs")))
+        return Plugin(entry, backends, specs, tuple(_file_types(entry)), _formats(entry))
     except (Exception, SystemExit) as error:
         return Plugin(entry, error=describe_exception(error))
 
 
+def _with_formats(plugin: Plugin) -> Plugin:
+    try:
+        for format in plugin.formats:
+            add_format(format)
+    except (TypeError, ValueError) as error:
+        return Plugin(plugin.entry, error=str(error))
+    return plugin
+
+
 def with_specs(plugins: Iterable[Plugin]) -> tuple[list[Plugin], dict[str, Operation]]:
-    """Load the plugins' specs. A plugin with a bad spec, or with a name that is taken, counts as broken."""
+    """Load the plugins' formats and specs. A plugin with a bad one, or with a name that is taken, counts as broken."""
     sound: list[Plugin] = []
     operations: dict[str, Operation] = {}
-    for plugin in plugins:
+    # All formats come first, since a spec may name those of another plugin.
+    for plugin in [*map(_with_formats, plugins)]:
         try:
             for other in sound:
                 if taken := plugin.backends.keys() & other.backends.keys():

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from opgauge.adapters.shared_library import MAPPING_SUFFIXES, library_of
 from opgauge.cases.expand import benchmarks_of, cases_of
+from opgauge.cases.stored import Stored
 from opgauge.plugins import NamedSource, Source
 from opgauge.run.catalog import Catalog
 from opgauge.run.plan import RunPlan
@@ -61,7 +62,8 @@ def _of_spec(op: Operation) -> Iterator[Path]:
     checks = [output.tolerance.check for output in op.outputs]
     cases = (*cases_of(op), *benchmarks_of(op))
     distributions = {draw.distribution for case in cases for draw in case.draws.values() if draw}
-    for function in (op.reference, *checks, *distributions):
+    yield from (stored.path for stored in distributions if isinstance(stored, Stored))
+    for function in (op.reference, op.generator and op.generator.function, *checks, *distributions):
         if isinstance(function, Function) and isinstance(function.module, Path):
             yield function.module
 

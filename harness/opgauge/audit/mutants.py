@@ -57,7 +57,7 @@ def mutants_of(op: Operation) -> Iterator[Mutant]:
     yield from _of_sizes(op)
     yield from _of_parameters(op)
     yield from _of_behaviour(op)
-    if floats := {dtype for tensor in op.inputs for dtype in _dtypes(op, tensor) if dtype in FLOATS}:
+    if floats := {dtype for tensor in op.inputs for dtype in op.dtypes_of(tensor) if dtype in FLOATS}:
         yield Mutant("float32_arithmetic", _in_float32, "the tolerance is too tight for float32", is_right=True)
         yield Mutant("nan_lost", _nan_lost, "add the family one_nan")
         yield Mutant("zero_is_nan", _zero_is_nan, "add the family hard_data")
@@ -67,10 +67,6 @@ def mutants_of(op: Operation) -> Iterator[Mutant]:
         yield Mutant("narrow_when_large", partial(_narrow, 4096), "add a long case, with a gate on SNR")
 
 
-def _dtypes(op: Operation, tensor: Tensor) -> Sequence[str]:
-    return op.dtypes.get(tensor.dtype, (tensor.dtype,))
-
-
 def _of_outputs(op: Operation) -> Iterator[Mutant]:
     for i, output in enumerate(op.outputs):
         changes: dict[str, Callable[[Array, Array], Array]] = {"zeros": lambda value, got: np.zeros_like(got)}
@@ -78,9 +74,9 @@ def _of_outputs(op: Operation) -> Iterator[Mutant]:
             changes["shifted"] = lambda value, got: np.roll(got, 1)
         if not output.tolerance.constants:
             changes["off_by_one"] = lambda value, got: _flip_bits(got, 1)
-        elif {"float16", "bfloat16"} & {*_dtypes(op, output)}:
+        elif {"float16", "bfloat16"} & {*op.dtypes_of(output)}:
             changes["truncated"] = _truncated
-        elif {*_dtypes(op, output)} <= {*FLOATS}:
+        elif {*op.dtypes_of(output)} <= {*FLOATS}:
             changes["truncated"] = lambda value, got: _keep_bits(got, 12, nearest=False)
         for name, change in changes.items():
             yield Mutant(f"{output.name}_{name}", partial(_change_output, i, change), "tighten the tolerance")

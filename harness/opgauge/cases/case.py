@@ -1,6 +1,7 @@
 """One named case, and its inputs for a seed."""
 
 import hashlib
+import inspect
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from opgauge.cases.distributions import DISTRIBUTIONS
+from opgauge.cases.distributions import DISTRIBUTIONS, within_range
+from opgauge.cases.stored import Stored
 from opgauge.cases.views import View
 from opgauge.dtypes import Array, float_format, is_float, round_to
 from opgauge.spec.document import Place
-from opgauge.spec.functions import Function
-from opgauge.spec.model import Attributes, Layout, Operation, layouts_of
+from opgauge.spec.functions import Function, parameters_of
+from opgauge.spec.model import Attributes, Generator, Layout, Operation, layouts_of
 
 Gates = Mapping[str, Mapping[str, float]]  # output -> gate -> limit
 
@@ -34,7 +36,7 @@ class Draw:
     """How to make one input."""
 
     layout: Layout
-    distribution: str | Function
+    distribution: str | Function | Stored
     parameters: Mapping[str, Any]
     nonnegative: bool
 
@@ -44,22 +46,27 @@ class Draw:
         if "input" in own:
             own["input"] = earlier[own["input"]]
         fill = DISTRIBUTIONS[self.distribution] if isinstance(self.distribution, str) else self.distribution
-        values = np.asarray(fill(rng, shape, dtype, **own))
-        if values.dtype == np.float64 and is_float(dtype):
-            largest = float_format(dtype).largest  # an infinity appears only where a case asks for one
-            values = np.where(np.isinf(values), values, np.minimum(np.maximum(values, -largest), largest))
-        array = np.array(np.broadcast_to(round_to(values, dtype), shape), order="C")
+        array = self.convert(fill(rng, shape, dtype, **own))
         if self.nonnegative:
             np.abs(array, out=array)
         if array.size and len(own) < len(self.parameters):
             self._modify(array, rng)
         return array
 
+    def convert(self, given: Any) -> Array:
+        """A new array of the input's shape and dtype."""
+        shape, dtype = self.layout
+        values = np.asarray(given)
+        if is_float(dtype) and (values.dtype == np.float64 or values.dtype.kind == "i"):
+            values = within_range(values.astype(np.float64, copy=False), dtype)
+        return np.array(np.broadcast_to(round_to(values, dtype), shape), order="C")
+
     def _modify(self, array: Array, rng: np.random.Generator) -> None:
+        zero = within_range(np.zeros(()), array.dtype) if is_float(array.dtype) else 0  # e8m0 has none
         if share := self.parameters.get("zeros"):
-            array[rng.random(array.shape) < share] = 0
+            array[rng.random(array.shape) < share] = zero
         if self.parameters.get("zero_rows"):
-            np.atleast_2d(array)[..., ::2, :] = 0
+            np.atleast_2d(array)[..., ::2, :] = zero
         for name in ("peak", "nan", "infinity", "subnormal"):
             if position := self.parameters.get(name):
                 at = {"first": 0, "inside": array.size * 4 // 7, "last": -1}[position]
@@ -67,6 +74,28 @@ class Draw:
                 peak = min(4 * math.sqrt(array.size), format.largest)
                 special = {"peak": peak, "nan": np.nan, "infinity": np.inf, "subnormal": format.smallest_normal / 8}
                 array.reshape(-1)[at] = special[name]
+
+
+@dataclass(frozen=True)
+class Relation:
+    """How one case calls its spec's generator."""
+
+    generator: Generator
+    scope: Mapping[str, Any]  # the case's sizes, attributes and dtype variables
+    parameters: Mapping[str, Any]  # what its group sets under `generator`
+
+    def make(self, rng: np.random.Generator, drawn: Mapping[str, Array | None]) -> Mapping[str, Any]:
+        """The function gets whatever its parameters name, or everything if it has `**`."""
+        function = self.generator.function
+        loaded = function.load()
+        offered = {**self.scope, **drawn}
+        if not inspect.getfullargspec(loaded).varkw:
+            offered = {name: value for name, value in offered.items() if name in parameters_of(loaded)}
+        made = function(rng, **offered, **self.parameters)
+        needed = {name for name in self.generator.makes if drawn[name] is not None}
+        if not isinstance(made, Mapping) or not needed <= made.keys() <= {*self.generator.makes}:
+            raise function.place.error(f"{function} must return a dictionary of {', '.join(self.generator.makes)}")
+        return {name: made[name] for name in needed}
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +115,7 @@ class Case:
     settings: Mapping[str, Any] = field(default_factory=dict)
     attributes: Attributes = field(default_factory=dict)
     draws: Mapping[str, Draw | None] = field(default_factory=dict)
+    relation: Relation | None = None
     views: Mapping[str, View] = field(default_factory=dict)  # of the arrays that aren't contiguous
     parameters: Mapping[str, Any] = field(default_factory=dict)  # its sizes, attributes and kinds of data
     elements: int = 0
@@ -122,12 +152,16 @@ class Case:
 
     def draw(self, rng: np.random.Generator) -> list[Array | None]:
         arrays: dict[str, Array | None] = {}
-        for name, draw in self.draws.items():
-            try:
+        try:
+            for name, draw in self.draws.items():
                 arrays[name] = draw.make(rng, arrays) if draw else None
-            except (ArithmeticError, LookupError, TypeError, ValueError) as error:
-                raise self.place.error(f"can't make {name} for {self.id}: {error}") from None
-            if (array := arrays[name]) is not None and name in self.views:
+            for name, values in (self.relation.make(rng, arrays) if self.relation else {}).items():
+                if draw := self.draws[name]:
+                    arrays[name] = draw.convert(values)
+        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+            raise self.place.error(f"can't make {name} for {self.id}: {error}") from None
+        for name, array in arrays.items():
+            if array is not None and name in self.views:
                 # Along a broadcast axis, every position is the same memory.
                 first = [slice(None if stride else 1) for stride in self.views[name].strides(array.shape)]
                 array[...] = array[(*first, ...)]

@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.random import Generator
 
-from opgauge.dtypes import Array, DType, Shape, float_format, is_float
+from opgauge.dtypes import Array, DType, Shape, bits_of, float_format, is_float, round_to
+from opgauge.formats import BLOCK_FORMATS
 
 DISTRIBUTIONS: dict[str, Callable[..., Array]] = {}
 
@@ -18,6 +19,13 @@ DISTRIBUTIONS: dict[str, Callable[..., Array]] = {}
 def _distribution(function: Callable[..., Array]) -> Callable[..., Array]:
     DISTRIBUTIONS[function.__name__] = function
     return function
+
+
+def within_range(values: Array, dtype: DType) -> Array:
+    """float64 values, moved into the range of a float type. An infinity appears only where a case asks for one."""
+    format = float_format(dtype)
+    values = np.abs(values) if format.lowest > 0 else values
+    return np.where(np.isinf(values), values, np.minimum(np.maximum(values, format.lowest), format.largest))
 
 
 def _signs(rng: Generator, shape: Shape) -> Array:
@@ -29,8 +37,11 @@ def _per_row(shape: Shape) -> Shape:
 
 
 def _reach(dtype: DType) -> float:
-    """The exponent up to which squares, and long sums of them, stay normal in float32."""
-    return 12 if dtype == np.float16 else 40
+    """The exponent up to which squares, and long sums of them, stay normal in float32.
+
+    A narrow type stops where 16 deviations still fit in it.
+    """
+    return min(max(math.floor(math.log2(float_format(dtype).largest)) - 3, 1), 40) if is_float(dtype) else 40
 
 
 @_distribution
@@ -132,20 +143,47 @@ def codes(rng: Generator, shape: Shape, dtype: DType) -> Array:
     """Random bit patterns. The default for integers."""
     if dtype == np.bool_:
         return rng.random(shape) < 0.5
-    return rng.integers(0, 256, math.prod(shape) * dtype.itemsize, np.uint8).view(dtype).reshape(shape)
+    end = 2 ** min(bits_of(dtype), 8)
+    return rng.integers(0, end, math.prod(shape) * dtype.itemsize, np.uint8).view(dtype).reshape(shape)
+
+
+@_distribution
+def indices(rng: Generator, shape: Shape, dtype: DType, *, below: float) -> Array:
+    """Positions from 0 to just `below` an end, with both the first and the last. The default for an `index`."""
+    positions = rng.integers(0, max(min(int(below), np.iinfo(dtype).max + 1), 1), math.prod(shape))
+    positions[:2] = [min(int(below) - 1, np.iinfo(dtype).max), 0][: len(positions)]
+    return rng.permutation(positions).reshape(shape)
+
+
+@_distribution
+def blocks(rng: Generator, shape: Shape, dtype: DType, format: str, *, scale: float = 0.05) -> Array:
+    """Packed blocks with random codes, and scales that are Gaussian times `scale`. The default for `blocks`."""
+    record = BLOCK_FORMATS[format].record
+    if shape[-1] % record.itemsize:  # Such rows are for a refusal.
+        return codes(rng, shape, dtype)
+    records = codes(rng, (math.prod(shape),), dtype).view(record)
+    for name in record.names or ():
+        if is_float((field := records[name]).dtype):
+            scales = within_range(rng.normal(0, scale, field.shape), field.dtype)
+            field[...] = round_to(np.abs(scales) if name.startswith("unsigned") else scales, field.dtype)
+    return records.view(dtype).reshape(shape)
 
 
 @_distribution
 def every_code(rng: Generator, shape: Shape, dtype: DType, *, bits: float = 0) -> Array:
     """Every pattern of 8 or 16 `bits` (by default, of the dtype's width), shuffled, as far as they fit."""
     width = int(bits) // 8 or min(dtype.itemsize, 2)
-    patterns = rng.permutation(np.arange(256**width).astype(f"u{width}"))
+    patterns = rng.permutation(
+        np.arange(256**width if bits_of(dtype) >= 8 else 2 ** bits_of(dtype)).astype(f"u{width}")
+    )
     return np.resize(patterns, math.prod(shape) * dtype.itemsize // width).view(dtype).reshape(shape)
 
 
 @_distribution
 def every_magnitude(rng: Generator, shape: Shape, dtype: DType) -> Array:
     """Every pattern of the top 16 bits, shuffled, as far as they fit. The bits below them are random."""
+    if dtype.itemsize == 1:
+        return every_code(rng, shape, dtype)
     words = codes(rng, (math.prod(shape),), np.dtype(f"u{dtype.itemsize}"))
     top = every_code(rng, words.shape, np.dtype(np.uint16)).astype(words.dtype)
     return np.asarray(top << (8 * dtype.itemsize - 16) | words >> 16).view(dtype).reshape(shape)

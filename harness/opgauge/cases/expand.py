@@ -6,15 +6,18 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from opgauge.cases.case import Case, Draw, Gates
+from opgauge.cases.case import Case, Draw, Gates, Relation
 from opgauge.cases.families import Choice, label
 from opgauge.cases.groups import CaseGroup, GroupReader
+from opgauge.cases.scope import About, resolve
 from opgauge.cases.settings import MAX_CASES
+from opgauge.cases.stored import Stored
 from opgauge.cases.views import View
 from opgauge.dtypes import DTYPES, is_float
+from opgauge.errors import SetupError, unknown
+from opgauge.formats import BLOCK_FORMATS
 from opgauge.spec.document import Node
-from opgauge.spec.grammar import Expression
-from opgauge.spec.model import Layout, Operation
+from opgauge.spec.model import Input, Layout, Operation
 
 MAX_CASE_BYTES = 1 << 30  # the inputs and outputs of one case together
 MAX_RANK = 32
@@ -64,8 +67,21 @@ def sweeps_of(op: Operation, settings: Mapping[str, Node]) -> list[Case]:
 
 
 def changed(op: Operation, case: Case, changes: Mapping[str, Any]) -> Case:
-    """The same case with other sizes or attributes. ValueError if the spec has no such call."""
-    return _expander(op).complete(case, {**case.settings, **changes})
+    """The same case with other sizes or attributes. ValueError if the spec has no such call.
+
+    The changes hold exactly. Other declared sizes move as far as they must to stay valid.
+    """
+    for name in changes:
+        if name in op.sizes and op.sizes[name].value:
+            raise ValueError(f"{name} follows from other sizes")
+    kept = {
+        name: About(value) if name in op.sizes and isinstance(value, int) and not case.refused else value
+        for name, value in case.settings.items()
+    }
+    try:
+        return _expander(op).complete(case, {**kept, **changes})
+    except SetupError as error:  # such as an output of negative size
+        raise ValueError(str(error)) from None
 
 
 @functools.lru_cache(maxsize=256)
@@ -98,27 +114,16 @@ class _Expander:
                 raise group.node.error("'where' leaves this group no case")
         return list(cases.values())
 
-    def _scope(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        scope = {name: attribute.default for name, attribute in self.op.attributes.items()} | dict(settings)
-        for key, value in settings.items():
-            if isinstance(value, Expression):
-                scope[key] = value(scope)
-        for key in self.reader.dims:
-            sizes = scope[key] if isinstance(scope[key], tuple) else (scope[key],)
-            scope[key] = tuple(size(scope) if isinstance(size, Expression) else size for size in sizes)
-            if not all(isinstance(size, int) and size >= 0 for size in scope[key]):
-                raise ValueError(f"{key} is {scope[key]}; sizes are whole numbers ≥ 0")
-        return scope
-
     def _case(self, group: CaseGroup, choice: Choice) -> Case | None:
         op = self.op
-        scope = self._scope(choice.settings)
+        scope = resolve(op, choice.settings)
         if group.where and not group.where(scope):
             return None
         attributes = op.complete({name: scope[name] for name in op.attributes})
         dtype = op.case_dtype(scope)
         unused = {*op.attributes} - {*attributes} | {*list(op.dtypes)[:1]}
         labels = {key: text for key, text in choice.labels if key not in unused}
+        labels |= {key: label(scope[key]) for key in labels if isinstance(choice.settings.get(key), About)}
         named = Case(
             id="/".join([op.name, group.name, *(f"{key}:{text}" for key, text in labels.items()), dtype]),
             op=op.name,
@@ -140,33 +145,51 @@ class _Expander:
     def complete(self, case: Case, settings: Mapping[str, Any], scope: Mapping[str, Any] | None = None) -> Case:
         """The case with all that follows from `settings`."""
         op = self.op
-        scope = scope or self._scope(settings)
+        scope = scope or resolve(op, settings)
         attributes = op.complete({name: scope[name] for name in op.attributes})
-        draws = {tensor.name: self._draw(index, scope) for index, tensor in enumerate(op.inputs)}
+        draws = {tensor.name: _draw(tensor, scope) for tensor in op.inputs}
         inputs = [draw.layout if draw else None for draw in draws.values()]
         call = op.bind(inputs, attributes)
-        refusals = [rule.name for rule in op.refusals_of(call)]
+        broken = op.refusals_of(call)
+        refusals = [rule.name for rule in broken]
         if case.refusal and case.refusal not in refusals:
             raise ValueError(f"{case.id} doesn't meet the condition of its refusal")
         if not case.refusal:
             if refusals:
-                raise ValueError(f"{case.id} is refused by the rule {refusals[0]!r}; move it under that rule's 'try'")
+                advice = f"move it under that rule's 'try'. {broken[0].why}"
+                raise ValueError(f"{case.id} is refused by the rule {refusals[0]!r}; {advice}")
             op.check_enumerations(call)
         outputs = dict(zip((output.name for output in op.outputs), op.output_layouts(call), strict=True))
-        gaps = {key.removeprefix("gaps."): gap for key, gap in scope.items() if key.startswith("gaps.")}
+        gaps = _under("gaps", scope)
         layouts = [layout for layout in (*inputs, *outputs.values()) if layout]
         return replace(
             case,
             settings=settings,
             attributes=attributes,
             draws=draws,
+            relation=self._relation(scope, draws, is_invalid=any(rule.verdict == "invalid" for rule in broken)),
             views={name: View("sliced", gap, is_promised=True) for name, gap in gaps.items()},
             gates={name: g for name, g in case.gates.items() if math.prod(outputs[name].shape) >= MIN_GATED_OUTPUTS},
             elements=_check_size(case.id, layouts, max(gaps.values(), default=0)),
             parameters=self._parameters(settings, scope, call)
             | {"dtype": case.dtype}
-            | {name: _describe(draw) for name, draw in draws.items()},
+            | {name: _describe(draw) for name, draw in draws.items()}
+            | _under("generator", scope),
         )
+
+    def _relation(
+        self, scope: Mapping[str, Any], draws: Mapping[str, Draw | None], is_invalid: bool
+    ) -> Relation | None:
+        generator = self.op.generator
+        if not generator or is_invalid:  # A generator need not know what to do with sizes that make no sense.
+            return None
+        present = {name: draw for name in generator.makes if (draw := draws[name])}
+        if stored := [name for name, draw in present.items() if isinstance(draw.distribution, Stored)]:
+            if len(stored) < len(present):
+                raise ValueError(f"a file must hold all of {', '.join(present)} or none, since they are related")
+            return None
+        values = {name: value for name, value in scope.items() if "." not in name and name not in draws}
+        return Relation(generator, values, _under("generator", scope))
 
     def _parameters(
         self, chosen: Mapping[str, Any], scope: Mapping[str, Any], call: Mapping[str, Any]
@@ -184,17 +207,34 @@ class _Expander:
             | {f"{name} layout": "strided" if scope.get(f"gaps.{name}") else "dense" for name in strided}
         )
 
-    def _draw(self, index: int, scope: Mapping[str, Any]) -> Draw | None:
-        tensor = self.op.inputs[index]
-        if scope.get(tensor.name) == "absent":
-            return None
-        prefix = f"{tensor.name}."
-        parameters = {key.removeprefix(prefix): value for key, value in scope.items() if key.startswith(prefix)}
-        shape, dtype = tensor.layout(scope)
-        dtype = DTYPES[parameters.pop("dtype")] if "dtype" in parameters else dtype
-        distribution = scope.get(tensor.name) or ("normal" if is_float(dtype) else "codes")
-        nonnegative = bool(tensor.nonnegative and tensor.nonnegative(scope))
-        return Draw(Layout(shape, dtype), distribution, parameters, nonnegative)
+
+def _under(name: str, scope: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of the form `name.key`, by their keys."""
+    prefix = f"{name}."
+    return {key.removeprefix(prefix): value for key, value in scope.items() if key.startswith(prefix)}
+
+
+def _draw(tensor: Input, scope: Mapping[str, Any]) -> Draw | None:
+    if scope.get(tensor.name) == "absent":
+        return None
+    parameters = _under(tensor.name, scope)
+    shape, dtype = tensor.layout(scope)
+    dtype = DTYPES[parameters.pop("dtype")] if "dtype" in parameters else dtype
+    usual = "indices" if tensor.index else "blocks" if tensor.blocks else "normal" if is_float(dtype) else "codes"
+    distribution = scope.get(tensor.name) or usual
+    if tensor.index:
+        if (end := tensor.index(scope)) < 1 and math.prod(shape):
+            raise ValueError(f"{tensor.name} must lie below {tensor.index}, which is {end}")
+        if distribution == "indices":
+            parameters["below"] = min(parameters.get("below", end), end)
+    if tensor.blocks and distribution == "blocks":
+        if (format := tensor.blocks(scope)) not in BLOCK_FORMATS:
+            raise tensor.blocks.place.error(unknown("block format", str(format), BLOCK_FORMATS))
+        parameters["format"] = format
+    if isinstance(distribution, Stored) and distribution.shape != shape:
+        raise ValueError(f"{tensor.name} is {list(distribution.shape)} in {distribution.path.name}, not {list(shape)}")
+    nonnegative = bool(tensor.nonnegative and tensor.nonnegative(scope))
+    return Draw(Layout(shape, dtype), distribution, parameters, nonnegative)
 
 
 def _gates_for(group: CaseGroup, dtype: str) -> Gates:
@@ -221,6 +261,8 @@ def _describe(draw: Draw | None) -> str:
     if draw is None:
         return "absent"
     parameters = ", ".join(
-        f"{key}={label(value)}" for key, value in draw.parameters.items() if key not in ("of", "peak")
+        f"{key}={label(value)}"
+        for key, value in draw.parameters.items()
+        if key not in ("of", "peak", "below", "format")
     )
     return label(draw.distribution) + (f"({parameters})" if parameters else "")

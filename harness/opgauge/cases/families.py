@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from opgauge.dtypes import FLOATS
-from opgauge.spec.model import Dims, Operation
+from opgauge.spec.model import Operation
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def _family(function: Family) -> Family:
 
 def float_inputs(op: Operation) -> list[str]:
     """What `into` means where a group doesn't say."""
-    return [t.name for t in op.inputs if not t.optional and op.dtypes.get(t.dtype, [t.dtype])[0] in FLOATS]
+    return [t.name for t in op.inputs if not t.optional and op.dtypes_of(t)[0] in FLOATS]
 
 
 def _data(name: str, into: Sequence[str], distribution: str, **parameters: Any) -> Choice:
@@ -93,7 +93,7 @@ def empty(op: Operation, along: Sequence[str], into: Sequence[str]) -> Iterator[
 @_family
 def ranks(op: Operation, along: Sequence[str], into: Sequence[str]) -> Iterator[Choice]:
     """From none to four dimensions in the place of `...`."""
-    for name in {entry.name: 0 for tensor in op.inputs for entry in tensor.shape if isinstance(entry, Dims)}:
+    for name in op.dims:
         for shape in ((), (1,), (2, 3), (3, 3), (3, 1, 5), (2, 3, 4, 2)):
             yield Choice.named({name: shape})
 

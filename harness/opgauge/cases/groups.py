@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from opgauge.cases.families import FAMILIES, Choice, float_inputs
+from opgauge.cases.scope import About
 from opgauge.cases.settings import Axis, SettingsReader, multiply
 from opgauge.spec.document import Node
 from opgauge.spec.grammar import Expression, expression, integer
@@ -13,6 +14,7 @@ from opgauge.spec.reader import read_per_dtype
 
 GATES = ("min_snr_bits", "max_weighted_l1", "max_sign_flips", "max_rounded_to_zero")
 _DEFAULT_SIZE = 5
+_FEW_MULTIPLES = 9
 _GROUP_KEYS = ("why", "use", "along", "into", "turns", "where", "gates", "suite", "sample")
 
 
@@ -35,11 +37,13 @@ class GroupReader:
         self.op = op
         self.settings = reader = SettingsReader(op)
         self.base = Choice(dict.fromkeys(reader.sizes, _DEFAULT_SIZE) | dict.fromkeys(reader.dims, (3,)))
+        self.base |= Choice({name: size.one_of[0] for name, size in op.sizes.items() if size.one_of})
         if defaults := op.document.mapping().get("defaults"):
             chosen, *others = multiply([*reader.axes(defaults.fields((), reader.keys)).values()], defaults)
             if others:
                 raise defaults.error("each default is one value; lists belong in the cases")
             self.base |= Choice(chosen.settings)
+        self.base = _movable(op, self.base, 0)
         # A group covers every dtype and every value of an enumeration, unless it says otherwise.
         enumerations = {a.name: a.values for a in op.attributes.values() if a.values} | dict(op.dtypes)
         self.enumerations = {
@@ -59,7 +63,7 @@ class GroupReader:
         into = names("into", "input", reader.inputs) or float_inputs(op)
         families = names("use", "family", FAMILIES) or [name for name in FAMILIES if name == node.key]
         for name in families:
-            group.axes[f"use {name}"] = list(FAMILIES[name](op, along, into))
+            group.axes[f"use {name}"] = [_movable(op, c, _FEW_MULTIPLES) for c in FAMILIES[name](op, along, into)]
             if not group.axes[f"use {name}"]:
                 raise node.error(f"the family {name!r} has nothing to vary; does it need 'along' or 'into'?")
         for key in ("along", "into"):
@@ -69,7 +73,8 @@ class GroupReader:
         group.suite = fields["suite"].require_name(fields["suite"].text()) if "suite" in fields else suite
         group.turns = names("turns", "list", dict.fromkeys([*group.axes, *self.enumerations]))
         if "where" in fields:
-            group.where = expression(fields["where"], [*reader.sizes, *reader.dims, *op.attributes, *op.dtypes])
+            known = [*reader.sizes, *reader.derived, *reader.dims, *op.attributes, *op.dtypes]
+            group.where = expression(fields["where"], known)
         if "gates" in fields:
             group.gates = {
                 output: {gate: read_per_dtype(n, op.case_dtypes) for gate, n in gates.fields((), GATES).items()}
@@ -94,6 +99,16 @@ class GroupReader:
                 else:
                     choices = [choice | _turn(choice, rest[name]) for choice in choices]
             yield from (self.base | choice for choice in choices)
+
+
+def _movable(op: Operation, choice: Choice, few: int) -> Choice:
+    """Lets the declared sizes of a choice move to valid values. Lengths up to `few` count whole multiples."""
+    movable = {
+        name: About(value, counts_multiples=value <= few)
+        for name, value in choice.settings.items()
+        if name in op.sizes and isinstance(value, int)
+    }
+    return Choice({**choice.settings, **movable}, choice.labels)
 
 
 def _turn(choice: Choice, axis: Axis) -> Choice:

@@ -8,18 +8,20 @@ import math
 import operator
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from opgauge.cases.case import MODIFIERS
 from opgauge.cases.distributions import DISTRIBUTIONS
-from opgauge.cases.families import Choice
-from opgauge.dtypes import DTYPES
+from opgauge.cases.families import Choice, label
+from opgauge.cases.stored import Stored, stored_shapes
+from opgauge.dtypes import DTYPES, Shape
 from opgauge.errors import SetupError, unknown
 from opgauge.spec.document import Node
-from opgauge.spec.functions import Function
+from opgauge.spec.functions import Function, parameters_of
 from opgauge.spec.grammar import Expression, expression, integer, number
-from opgauge.spec.model import Dims, Operation
-from opgauge.spec.reader import read_value
+from opgauge.spec.model import Attribute, Dims, Operation
+from opgauge.spec.reader import read_list, read_value
 
 MAX_CASES = 50_000  # in one spec
 
@@ -48,14 +50,18 @@ class SettingsReader:
         self.op = op
         self.inputs = {tensor.name: tensor for tensor in op.inputs}
         entries = [entry for tensor in op.inputs for entry in tensor.shape]
-        self.dims = [*{entry.name: 0 for entry in entries if isinstance(entry, Dims)}]
+        self.dims = op.dims
+        self.derived = [name for name, size in op.sizes.items() if size.value]
         named = [entry.text for entry in entries if isinstance(entry, Expression)]
         # A case may spell `...` with sizes of its own, as in `batch: [[2, rows]]`. `defaults` declares those.
         defaults = op.document.mapping().get("defaults")
-        taken = {*self.inputs, *self.dims, *op.attributes, *op.dtypes}
+        taken = {*self.inputs, *self.dims, *op.attributes, *op.dtypes, *self.derived}
         named += [name for name in (defaults.mapping() if defaults else ()) if self._spells_dims(name)]
         self.sizes = [name for name in dict.fromkeys(named) if name.isidentifier() and name not in taken]
         self.keys = [*self.sizes, *self.dims, *op.dtypes, *op.attributes, *self.inputs, "gaps", "each"]
+        # A spec that has its own use for one of these words keeps it.
+        self.words = [word for word in ("file", *["generator"] * bool(op.generator)) if word not in self.keys]
+        self.keys += self.words
 
     def _spells_dims(self, name: str) -> bool:
         def search(node: Node, inside: bool) -> bool:
@@ -89,8 +95,12 @@ class SettingsReader:
             strided = [tensor.name for tensor in (*self.op.inputs, *self.op.outputs) if tensor.strided]
             gaps = node.fields((), strided).items()
             return multiply([_each(f"gaps.{n}", v, [integer(i, 0) for i in v.items()]) for n, v in gaps], node)
+        if key in self.words:
+            return self._files(node) if key == "file" else self._generator(node)
         if key in self.inputs:
             return self._input(key, node)
+        if key in self.op.attributes and self.op.attributes[key].is_list:
+            return self._lists(self.op.attributes[key], node)
         if key in self.dims and node.value == []:
             return [Choice({key: ()})]
         return _each(key, node, [self._value(key, item) for item in node.items()])
@@ -105,12 +115,55 @@ class SettingsReader:
             return self._whole(node, 0 if type == "size" else -math.inf)
         return read_value(node, type)
 
+    def _lists(self, attribute: Attribute, node: Node) -> Axis:
+        """One value of a list attribute, or a list of such values."""
+
+        def value(item: Node) -> tuple[Any, ...]:
+            return tuple(self._value(attribute.name, part) for part in read_list(item, attribute.length))
+
+        if any(isinstance(item.value, list) for item in node.items()):
+            return [Choice.named({attribute.name: value(item)}) for item in node.items()]
+        return [Choice({attribute.name: value(node)})]
+
+    def _generator(self, node: Node) -> Axis:
+        """The generator's own parameters: numbers or words."""
+        assert self.op.generator
+        function = self.op.generator.function.load()
+        own = parameters_of(function) - {"rng", *self.keys, *self.derived}
+        fields = node.mapping() if inspect.getfullargspec(function).varkw else node.fields((), sorted(own))
+        axes = [_each(f"generator.{key}", n, [*map(_number_or_word, n.items())]) for key, n in fields.items()]
+        return multiply(axes, node)
+
+    def _files(self, node: Node) -> Axis:
+        choices = []
+        for item in node.items():
+            path = (Path(item.place.file).parent / item.text("an .npz file")).absolute()
+            try:
+                choice = self._stored(path)
+            except ValueError as error:
+                raise item.error(str(error)) from None
+            choices.append(Choice(choice.settings, (("file", label(path.stem)),)))
+        if len({choice.labels for choice in choices}) < len(choices):
+            raise node.error("these files would give their cases the same names")
+        return choices
+
+    def _stored(self, path: Path) -> Choice:
+        """The arrays of a file, and the sizes that they have. An optional input that it lacks is absent."""
+        if not (shapes := stored_shapes(path)):
+            raise ValueError(f"{path.name} holds no array")
+        choice = Choice({name: "absent" for name, tensor in self.inputs.items() if tensor.optional})
+        for name, shape in shapes.items():
+            if name not in self.inputs:
+                raise ValueError(f"{path.name} has an {unknown('input', name, self.inputs)}")
+            choice |= Choice({**self._sizes_of(name, shape), name: Stored(path, name, shape)})
+        return choice
+
     def _whole(self, node: Node, least: float) -> int | Expression:
         """A whole number, or an expression over other sizes, such as `k: n + 1`."""
         with contextlib.suppress(SetupError):
             number(node)
             return integer(node, least)
-        formula = expression(node, [*self.sizes, *self.op.attributes])
+        formula = expression(node, [*self.sizes, *self.derived, *self.op.attributes])
         return formula if formula.names else integer(node, least)
 
     def _input(self, name: str, node: Node) -> Axis:
@@ -125,11 +178,14 @@ class SettingsReader:
 
     def _shape(self, name: str, node: Node) -> Choice:
         try:
-            parts = list(self.inputs[name].match(tuple(integer(item, 0) for item in node.items())))
+            return Choice(self._sizes_of(name, tuple(integer(item, 0) for item in node.items())))
         except ValueError as error:
             raise node.place.error(str(error)) from None
+
+    def _sizes_of(self, input: str, shape: Shape) -> dict[str, Any]:
+        parts = self.inputs[input].match(shape)
         named = {entry.name if isinstance(entry, Dims) else entry.text: size for entry, size in parts}
-        return Choice({key: size for key, size in named.items() if key.isidentifier()})
+        return {key: size for key, size in named.items() if key.isidentifier() and key not in self.derived}
 
     def _distribution(self, input: str, node: Node) -> Axis:
         if node.value in (None, "absent"):
@@ -146,6 +202,8 @@ class SettingsReader:
             distribution.load()
         else:
             distribution = title.choice("distribution", DISTRIBUTIONS)
+            if distribution == "blocks" and not self.inputs[input].blocks:
+                raise title.error("this needs the input to name its format under 'blocks'")
             own = _parameters(distribution)
             required = [name for name, parameter in own.items() if parameter.default is parameter.empty]
             optional = [name for name in (*own, *MODIFIERS, "dtype") if name not in required]
@@ -167,6 +225,13 @@ class SettingsReader:
             for item in node.items()
         ]
         return _each(f"{input}.{key}", node, values)
+
+
+def _number_or_word(node: Node) -> float | str:
+    try:
+        return number(node)
+    except SetupError:
+        return node.text("a number or a word")
 
 
 def _each(key: str, node: Node, values: Sequence[Any]) -> Axis:

@@ -31,10 +31,14 @@ def _datasheet(op: Operation) -> Iterator[str]:
     yield f"`{signature(op)}`"
     yield op.summary
     yield " ".join(f"`{name}` is {' or '.join(dtypes)}." for name, dtypes in op.dtypes.items())
+    yield " ".join(f"`{name}` is `{size.value}`." for name, size in op.sizes.items() if size.value)
     rows = []
     for tensor in op.inputs:
         notes = ["input", "optional" * tensor.optional, "rows may have gaps" * tensor.strided]
         notes += [f"≥ 0 where `{tensor.nonnegative}`"] if tensor.nonnegative else []
+        notes += [f"may also be {' or '.join(tensor.also)}"] if tensor.also else []
+        notes += [f"whole numbers below `{tensor.index}`"] if tensor.index else []
+        notes += [f"blocks of `{tensor.blocks}`"] if tensor.blocks else []
         rows.append([f"`{tensor.name}`", tensor.dtype, f"`{tensor.shape_text}`", "; ".join(filter(None, notes))])
     for output in op.outputs:
         notes = [f"output: {output.tolerance}", "rows may have gaps" * output.strided]
@@ -43,7 +47,7 @@ def _datasheet(op: Operation) -> Iterator[str]:
     yield _table(["array", "dtype", "shape", "role and tolerance"], rows)
     yield _table(
         ["attribute", "type", "notes"],
-        [[f"`{a.name}`", a.type, _notes(a)] for a in op.attributes.values() if _notes(a)],
+        [[f"`{a.name}`", a.type_text, _notes(a)] for a in op.attributes.values() if _notes(a) or a.is_list],
     )
     refusals = [[rule.verdict, rule.why, "yes" if rule.examples else "no"] for rule in op.refusals]
     yield _table(["refused as", "unless", "tested"], refusals)

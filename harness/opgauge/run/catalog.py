@@ -101,7 +101,11 @@ def describe(
 
 def validate(op: Operation) -> None:
     """Find every mistake that can be found without running anything."""
-    for function in (op.reference, *(output.tolerance.check for output in op.outputs)):
+    for function in (
+        op.reference,
+        op.generator and op.generator.function,
+        *(output.tolerance.check for output in op.outputs),
+    ):
         if function:
             function.load()
     cases_of(op)

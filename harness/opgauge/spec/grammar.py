@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from opgauge.dtypes import DTYPES
+from opgauge.dtypes import DTYPES, bits_of
 from opgauge.errors import unknown
+from opgauge.formats import BLOCK_FORMATS, BlockFormat
 from opgauge.spec.document import Node, Place
 
 Scope = Mapping[str, Any]
@@ -37,6 +38,12 @@ def _power(base: float, exponent: float) -> float:
     return int(base**exponent) if isinstance(base + exponent, int) and exponent >= 0 else result
 
 
+def _block_format(name: str) -> BlockFormat:
+    if name not in BLOCK_FORMATS:
+        raise ValueError(unknown("block format", str(name), BLOCK_FORMATS))
+    return BLOCK_FORMATS[name]
+
+
 _CONSTANTS = {"inf": math.inf, "nan": math.nan, "true": True, "false": False}
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "abs": abs,
@@ -54,7 +61,10 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "float32": to_float32,
     "is_positive_normal": lambda value: 2.0**-126 <= to_float32(value) < math.inf,
     "dtype": str,  # an input's name stands for the name of its dtype
-    "width": lambda dtype: 8 * DTYPES[dtype].itemsize,
+    "width": lambda dtype: bits_of(DTYPES[dtype]),
+    "is_multiple": lambda value, step: value % step == 0 if step else value == 0,
+    "block_size": lambda name: _block_format(name).size,
+    "block_bytes": lambda name: _block_format(name).record.itemsize,
 }
 _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
@@ -96,7 +106,7 @@ class Expression:
             return self._evaluate(scope)
         except KeyError as error:
             raise self.place.error(f"{self.text!r} needs {error}, which has no value here") from None
-        except (ArithmeticError, TypeError, ValueError) as error:
+        except (ArithmeticError, IndexError, TypeError, ValueError) as error:
             raise self.place.error(f"{self.text!r} has no value: {error}") from None
 
     def __str__(self) -> str:
@@ -116,7 +126,11 @@ class Expression:
                 return operator.itemgetter(name)
             case ast.Tuple(elts=items) | ast.List(elts=items):
                 parts = [self._compile(item) for item in items]
-                return lambda scope: [part(scope) for part in parts]
+                return lambda scope: tuple(part(scope) for part in parts)
+            case ast.Subscript(value=ast.Name() as items, slice=index):
+                whole = self._compile(items)
+                position = self._compile(index)
+                return lambda scope: whole(scope)[position(scope)]
             case ast.UnaryOp(op=ast.Not() | ast.USub() as sign, operand=operand):
                 inner = self._compile(operand)
                 unary: Callable[[Any], Any] = operator.not_ if isinstance(sign, ast.Not) else operator.neg

@@ -1,5 +1,7 @@
 """What a spec says about an operation, and what follows from it for one call."""
 
+import contextlib
+import functools
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,9 +11,11 @@ import numpy as np
 
 from opgauge.dtypes import DTYPES, Array, DType, Shape, name_of
 from opgauge.errors import SetupError, unknown
+from opgauge.formats import AddedFormats
 from opgauge.spec.document import Node
 from opgauge.spec.functions import Function
 from opgauge.spec.grammar import Expression, Scope, to_float32
+from opgauge.spec.sizes import Size
 
 Attributes = Mapping[str, Any]
 Inputs = Sequence[Array | None]
@@ -41,7 +45,7 @@ class Dims:
 @dataclass(frozen=True)
 class Tensor:
     name: str
-    dtype: str  # a dtype, or a variable of the spec's `dtypes`
+    dtype: str  # a dtype, a variable of the spec's `dtypes`, or for an output an attribute that names one
     shape: tuple[Expression | Dims, ...]
     strided: bool  # whether its rows may have gaps between them
 
@@ -91,6 +95,23 @@ class Tensor:
 class Input(Tensor):
     optional: bool
     nonnegative: Expression | None  # when its domain has no negative values
+    also: tuple[str, ...] = ()  # other dtypes that it may have, which a kernel can decline
+    index: Expression | None = None  # if it holds positions or counts: what they all lie below
+    blocks: Expression | None = None  # if its rows are packed blocks: the name of their format
+
+    @property
+    def is_index(self) -> bool:
+        """Whether other values, however slightly changed, could make the call invalid."""
+        return self.index is not None
+
+
+@dataclass(frozen=True)
+class Generator:
+    """A function that makes some inputs together, so that they fit each other and the case's sizes."""
+
+    function: Function
+    makes: tuple[str, ...]
+    can_cut: tuple[str, ...]  # the sizes of those inputs whose positions are independent
 
 
 @dataclass(frozen=True)
@@ -132,9 +153,22 @@ class Attribute:
     values: tuple[Any, ...]  # all that it can be, if it is enumerated
     vary: tuple[Any, ...]  # other valid values, each of which changes the result
     when: Expression | None  # it is passed only under this condition
+    is_list: bool = False  # whether it is a tuple of values of its type
+    length: int | None = None  # of a list, if that is fixed
+
+    @property
+    def type_text(self) -> str:
+        return f"{self.type}[{self.length or ''}]" if self.is_list else self.type
 
     def convert(self, value: Any) -> Any:
         """The plain Python value that a kernel gets."""
+        if not self.is_list:
+            return self._convert_one(value)
+        if not isinstance(value, list | tuple) or self.length not in (None, len(value)):
+            raise ValueError(f"{self.name} must be a list of {self.length or 'any number of'} values, not {value!r}")
+        return tuple(map(self._convert_one, value))
+
+    def _convert_one(self, value: Any) -> Any:
         if self.type == "str" and isinstance(value, str):
             return str(value)
         if isinstance(value, bool | np.bool_):
@@ -173,6 +207,45 @@ class Operation:
     document: Node
     source: bytes
     overrides: Node | None = None  # a project's tolerances, where they replace the spec's
+    sizes: Mapping[str, Size] = field(default_factory=dict)  # those that the spec declares
+    generator: Generator | None = None
+    formats: AddedFormats = field(default_factory=AddedFormats)
+
+    @functools.cached_property
+    def dims(self) -> tuple[str, ...]:
+        """The name of each `...` of the inputs."""
+        return tuple({entry.name: 0 for tensor in self.inputs for entry in tensor.shape if isinstance(entry, Dims)})
+
+    def dtypes_of(self, tensor: Tensor) -> tuple[str, ...]:
+        """All that the array can be, without the `also` of an input."""
+        if tensor.dtype in self.attributes and tensor.dtype not in DTYPES:
+            return self.attributes[tensor.dtype].values
+        return self.dtypes.get(tensor.dtype, (tensor.dtype,))
+
+    def can_cut(self, size: str) -> bool:
+        """Whether a call with only some positions of this size keeps its indices, relations and declared sizes.
+
+        An axis of `...` may be given as `axis_names` has it.
+        """
+        return size.partition("[")[0] not in self._uncuttable
+
+    @functools.cached_property
+    def _uncuttable(self) -> set[str]:
+        names: set[str] = set()
+        for tensor in self.inputs:
+            entries = {entry.name if isinstance(entry, Dims) else entry.text for entry in tensor.shape}
+            if tensor.index:
+                names |= {*tensor.index.names}
+            if tensor.blocks:
+                names.add(str(tensor.shape[-1]))
+            if self.generator and tensor.name in self.generator.makes:
+                names |= entries - {*self.generator.can_cut}
+            names |= {name for name in entries if name in self.sizes and self.sizes[name].value}
+        names |= {name for name, size in self.sizes.items() if size.multiple_of or size.one_of}
+        for size in [*self.sizes.values()][::-1]:  # A derived size follows only from those before it.
+            if size.name in names:
+                names |= size.tied_to
+        return names
 
     @property
     def case_dtypes(self) -> tuple[str, ...]:
@@ -210,7 +283,8 @@ class Operation:
                 scope[tensor.name] = None
                 continue
             scope[tensor.name] = dtype = name_of(layout.dtype)
-            if tensor.dtype in self.dtypes and scope.setdefault(tensor.dtype, dtype) != dtype:
+            is_bound = tensor.dtype in self.dtypes and dtype not in tensor.also
+            if is_bound and scope.setdefault(tensor.dtype, dtype) != dtype:
                 raise ValueError(f"{tensor.name} is {dtype}; expected {scope[tensor.dtype]} like the others")
             for entry, size in tensor.match(layout.shape):
                 name = entry.name if isinstance(entry, Dims) else entry.text
@@ -218,10 +292,19 @@ class Operation:
                     derived.append((tensor, entry, size))
                 elif scope.setdefault(name, size) != size:
                     raise ValueError(f"{tensor.name} has {name} = {size}, but {name} is {scope[name]}")
+        self._derive(scope)
         for tensor, entry, size in derived:
             if entry(scope) != size:
                 raise ValueError(f"{tensor.name} has a size of {size} where {entry} is {entry(scope)}")
         return scope
+
+    def _derive(self, scope: dict[str, Any]) -> None:
+        for name, size in self.sizes.items():
+            if size.value:
+                # With a stride of 0, say, there is no such size, and the spec's refusals must get to say why.
+                with contextlib.suppress(SetupError):
+                    if scope.setdefault(name, value := size.value(scope)) != value:
+                        raise ValueError(f"{name} is {scope[name]}, but must be {size.value}, which is {value}")
 
     def refusals_of(self, scope: Scope) -> list[Refusal]:
         """The rules that the call breaks, in the spec's order."""
@@ -260,7 +343,7 @@ class Operation:
 
     def check_enumerations(self, scope: Scope) -> None:
         for tensor in self.inputs:
-            allowed = self.dtypes.get(tensor.dtype, (tensor.dtype,))
+            allowed = dict.fromkeys((*self.dtypes_of(tensor), *tensor.also))
             if scope[tensor.name] not in (None, *allowed):
                 raise ValueError(f"{tensor.name} is {scope[tensor.name]}; expected {' or '.join(allowed)}")
         for name, attribute in self.attributes.items():

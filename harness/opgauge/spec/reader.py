@@ -11,11 +11,25 @@ from opgauge.errors import SetupError, unknown
 from opgauge.spec.document import Node, parse, read_bytes
 from opgauge.spec.functions import Function
 from opgauge.spec.grammar import Expression, expression, integer, number
-from opgauge.spec.model import Attribute, Dims, Input, Operation, Output, PerDType, Refusal, Tolerance
+from opgauge.spec.model import (
+    Attribute,
+    Dims,
+    Generator,
+    Input,
+    Operation,
+    Output,
+    PerDType,
+    Refusal,
+    Tensor,
+    Tolerance,
+)
+from opgauge.spec.sizes import Size
 
 FORMAT = 1
 # Keys of a case group, and the kernel's own `out`: a spec can't use them for anything else.
 RESERVED = ("why", "use", "along", "into", "each", "turns", "where", "gates", "suite", "gaps", "sample", "out")
+_DEFINITION_KEYS = ("summary", "dtypes", "sizes", "attributes", "refusals", "flops", "replaceable")
+_CASE_KEYS = ("defaults", "generator", "benchmarks", "unaudited")
 _CONSTANTS = ("ulp", "slack", "atol", "rtol")
 
 
@@ -55,7 +69,7 @@ def read_spec(source: bytes, file: str) -> Operation:
     document = parse(source, file).versioned(FORMAT)
     fields = document.fields(
         ("format", "op", "reference", "inputs", "outputs", "cases"),
-        ("summary", "dtypes", "attributes", "defaults", "refusals", "benchmarks", "flops", "unaudited", "replaceable"),
+        (*_DEFINITION_KEYS, *_CASE_KEYS),
     )
     names = _Names()
     dtypes = {names.add(n, "dtype variable"): _dtypes(n) for n in _section(fields, "dtypes")}
@@ -65,13 +79,16 @@ def read_spec(source: bytes, file: str) -> Operation:
     for node in _section(fields, "inputs"):
         names.add(node, "input")
         names.add_sizes(node.mapping().get("shape"))
+    sizes = _sizes(fields, attributes, names)
     inputs = tuple(_input(node, dtypes, names) for node in _section(fields, "inputs"))
     for key in ("inputs", "outputs", "cases"):
         if not fields[key].mapping():
             raise fields[key].expected("at least one entry")
     for variable in dtypes:
-        if not any(tensor.dtype == variable and not tensor.optional for tensor in inputs):
-            raise fields["dtypes"].error(f"no required input has the dtype {variable}")
+        if not any(tensor.dtype == variable and not tensor.optional and not tensor.also for tensor in inputs):
+            raise fields["dtypes"].error(f"no required input has the dtype {variable} alone")
+    refusals = [_refusal(node, names) for node in _section(fields, "refusals")]
+    refusals += [rule for node in _section(fields, "sizes") if (rule := _size_refusal(sizes[node.key], node))]
     op = Operation(
         name=fields["op"].require_name(fields["op"].text("a name")),
         summary=fields["summary"].text() if "summary" in fields and fields["summary"].value else "",
@@ -80,11 +97,13 @@ def read_spec(source: bytes, file: str) -> Operation:
         inputs=inputs,
         attributes=attributes,
         outputs=(),
-        refusals=tuple(_refusal(node, names) for node in _section(fields, "refusals")),
+        refusals=tuple(refusals),
         flops=_condition(fields, "flops", names),
         replaceable=_flag(fields, "replaceable"),
         document=document,
         source=source,
+        sizes=sizes,
+        generator=_generator(fields["generator"], inputs, names) if "generator" in fields else None,
     )
     return replace(op, outputs=tuple(_output(node, op, names) for node in _section(fields, "outputs")))
 
@@ -134,18 +153,90 @@ def read_value(node: Node, type: str) -> Any:
     return integer(node) if type == "int" else node.boolean() if type == "bool" else node.text()
 
 
+def read_list(node: Node, length: int | None) -> list[Node]:
+    """The entries of one value of a list attribute."""
+    if not isinstance(node.value, list) or length not in (None, len(node.value)):
+        raise node.expected(f"a list of {length} values" if length else "a list")
+    return node.items()
+
+
 def _attribute(node: Node, earlier: Collection[str]) -> Attribute:
-    fields = node.fields(("type",), ("default", "values", "vary", "when"))
+    fields = node.fields(("type",), ("default", "values", "vary", "when", "length"))
     type = fields["type"].choice("type", ("int", "float", "bool", "str"))
+    is_list = "length" in fields
+    length = integer(fields["length"], 1) if is_list and fields["length"].value != "any" else None
+
+    def value(item: Node) -> Any:
+        return tuple(read_value(part, type) for part in read_list(item, length)) if is_list else read_value(item, type)
 
     def values(key: str) -> tuple[Any, ...]:
-        return tuple(read_value(item, type) for item in fields[key].items()) if key in fields else ()
+        return tuple(map(value, fields[key].items())) if key in fields else ()
 
-    default = read_value(fields["default"], type) if "default" in fields else None
-    enumeration = values("values") or ((False, True) if type == "bool" else ())
+    default = value(fields["default"]) if "default" in fields else None
+    enumeration = values("values") or ((False, True) if type == "bool" and not is_list else ())
     if enumeration and default not in (None, *enumeration):
         raise fields["default"].error(unknown("value", str(default), map(str, enumeration)))
-    return Attribute(node.key, type, default, enumeration, values("vary"), _condition(fields, "when", earlier))
+    when = _condition(fields, "when", earlier)
+    return Attribute(node.key, type, default, enumeration, values("vary"), when, is_list=is_list, length=length)
+
+
+def _sizes(fields: dict[str, Node], attributes: Mapping[str, Attribute], names: _Names) -> dict[str, Size]:
+    nodes = _section(fields, "sizes")
+    derived = [node.key for node in nodes if "value" in node.mapping()]
+    for node in nodes:
+        if node.key in derived:
+            names.add(node, "size")
+    numbers = [name for name, attribute in attributes.items() if attribute.type_text == "int" and not attribute.values]
+    known = [name for name, kind in names.items() if kind in ("size", "list of dimensions")] + numbers
+    # Those with which cases spell `...` are declared in `defaults`.
+    known += [name for name in (fields["defaults"].mapping() if "defaults" in fields else ()) if name not in names]
+    sizes = {}
+    for node in nodes:
+        if node.key not in known:
+            raise node.place.error(unknown("size", node.key, known))
+        if node.key in derived:
+            later = derived[derived.index(node.key) :]
+            formula = node.fields(("value",))["value"]
+            sizes[node.key] = Size(node.key, expression(formula, [name for name in names if name not in later]))
+        else:
+            sizes[node.key] = _free_size(node, names)
+    return sizes
+
+
+def _free_size(node: Node, names: _Names) -> Size:
+    is_dims = names.get(node.key) == "list of dimensions"
+    fields = node.fields((), ("max",) if is_dims else ("value", "multiple_of", "one_of", "min", "max", "try"))
+    if "one_of" in fields and fields.keys() & {"multiple_of", "min", "max"}:
+        raise fields["one_of"].error("this lists every value, so the size takes no other rule")
+    others = [name for name in names if name != node.key]
+    rules = {key: _condition(fields, key, others) for key in ("multiple_of", "min", "max")}
+    for key, rule in rules.items():
+        if rule and not rule.names:
+            integer(fields[key], 0 if key == "min" else 1)
+    one_of = tuple(expression(item, others) for item in fields["one_of"].items()) if "one_of" in fields else ()
+    return Size(node.key, one_of=one_of, **rules)
+
+
+def _size_refusal(size: Size, node: Node) -> Refusal | None:
+    """A call that breaks a size's declaration is invalid, like one that breaks any other rule."""
+    examples = node.mapping().get("try")
+    if not (rules := dict(size.conditions())):
+        if examples:
+            raise examples.error("this size has no rule that a call could break")
+        return None
+    when = Expression(" or ".join(rules), node.place)
+    return Refusal(f"size_{size.name}", "invalid", when, f"{size.name} must {' and '.join(rules.values())}.", examples)
+
+
+def _generator(node: Node, inputs: Sequence[Input], names: _Names) -> Generator:
+    fields = node.fields(("function", "makes"), ("can_cut",))
+    makes = [item.choice("input", [tensor.name for tensor in inputs]) for item in fields["makes"].items()]
+    sizes = [name for name, kind in names.items() if kind in ("size", "list of dimensions")]
+    can_cut = [item.choice("size", sizes) for item in fields["can_cut"].items()] if "can_cut" in fields else []
+    for word in ("generator", "rng"):
+        if word in names:
+            raise node.error(f"with a generator, {word!r} is a reserved word; give that {names[word]} another name")
+    return Generator(Function.read(fields["function"]), tuple(makes), tuple(can_cut))
 
 
 def _tensor(
@@ -168,20 +259,34 @@ def _tensor(
     return node.key, dtype, tuple(shape), _flag(fields, "strided")
 
 
-def _input(node: Node, variables: Collection[str], names: _Names) -> Input:
-    fields = node.fields(("dtype", "shape"), ("optional", "nonnegative", "strided"))
-    optional, nonnegative = _flag(fields, "optional"), _condition(fields, "nonnegative", names)
-    return Input(*_tensor(node, variables, names), optional, nonnegative)
+def _input(node: Node, variables: Mapping[str, Sequence[str]], names: _Names) -> Input:
+    fields = node.fields(("dtype", "shape"), ("optional", "nonnegative", "strided", "also", "index", "blocks"))
+    tensor = Input(
+        *_tensor(node, variables, names),
+        optional=_flag(fields, "optional"),
+        nonnegative=_condition(fields, "nonnegative", names),
+        also=_dtypes(fields["also"]) if "also" in fields else (),
+        index=_condition(fields, "index", names),
+        blocks=_condition(fields, "blocks", names),
+    )
+    if tensor.index and any(DTYPES[dtype].kind not in "iu" for dtype in variables.get(tensor.dtype, [tensor.dtype])):
+        raise fields["index"].error("only an input of integers can be an index")
+    if tensor.index and not tensor.index.names:
+        integer(fields["index"], 1)
+    if tensor.blocks and (tensor.dtype != "uint8" or not tensor.shape):
+        raise fields["blocks"].error("packed blocks are rows of uint8")
+    return tensor
 
 
 def _output(node: Node, op: Operation, names: _Names) -> Output:
     fields = node.fields(("dtype", "shape"), ("tolerance", "reversed", "strided"))
-    name, dtype, shape, strided = _tensor(node, op.dtypes, names)
+    naming_dtypes = [a.name for a in op.attributes.values() if a.values and {*a.values} <= DTYPES.keys()]
+    name, dtype, shape, strided = _tensor(node, [*op.dtypes, *naming_dtypes], names)
     if name in names:
         raise node.place.error(f"{name!r} names both this output and an earlier {names[name]}")
     if "tolerance" in fields:
         tolerance = read_tolerance(fields["tolerance"], op.case_dtypes)
-    elif {*op.dtypes.get(dtype, (dtype,))} & {*FLOATS}:
+    elif {*op.dtypes_of(Tensor(name, dtype, shape, strided))} & FLOATS:
         tolerance = Tolerance({key: dict.fromkeys(op.case_dtypes, c) for key, c in [("ulp", 0.5), ("slack", 1)]})
     else:
         tolerance = Tolerance()
