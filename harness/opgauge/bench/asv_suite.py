@@ -11,6 +11,7 @@ from typing import Any
 from opgauge.bench.stopwatch import Workload
 from opgauge.cases.case import Case
 from opgauge.cases.selection import choose_cases, choose_operations
+from opgauge.errors import SetupError, unknown
 from opgauge.plugins import find_backend
 from opgauge.report.summary import worst_share
 from opgauge.run.catalog import Catalog
@@ -28,19 +29,32 @@ def asv_suite(backends: Sequence[str], ops: Sequence[str] = (), specs: Sequence[
     Kernel files come from the commit being measured. Specs come from the working tree, like the suite itself.
     """
     folders = tuple(Path(os.environ.get("ASV_CONF_DIR", "."), folder) for folder in specs)
-    chosen = choose_operations(Catalog.load(folders).operations, ops)
+    operations = Catalog.load(folders).operations
+    # A plugin's specs come from the commit. One that it lacks must not stop the others from being measured.
+    absent = [name for name in ops if name not in operations] if "ASV_COMMIT" in os.environ else []
+    present = [name for name in ops if name not in absent]
+    chosen = choose_operations(operations, present) if present or not absent else []
     classes = [
         _benchmarks(op, case, tuple(backends), folders) for op in chosen for case in choose_cases([op], "benchmark")
     ]
+    classes += [_failing(name, unknown("operation", name, operations)) for name in absent]
     return {made.__name__: made for made in classes}
+
+
+def _failing(name: str, reason: str) -> type:
+    def track_unknown(self: Any) -> None:
+        raise SetupError(reason)
+
+    return type(re.sub(r"\W+", "_", name), (), {"track_unknown": track_unknown})
 
 
 def _in_commit(backend: str) -> str:
     if not Path(backend.partition(":")[0]).suffix:
         return backend
     is_checkout = os.environ.get("ASV_ENV_TYPE", "existing") != "existing"
-    root = Path(os.environ["ASV_ENV_DIR"], "project") if is_checkout else Path(os.environ.get("ASV_CONF_DIR", "."))
-    return str(root / backend)
+    tree = Path(os.environ.get("ASV_CONF_DIR", "."))
+    root = Path(os.environ["ASV_ENV_DIR"], "project") if is_checkout else tree
+    return str(root / backend.removeprefix(f"{tree}{os.sep}"))
 
 
 @functools.cache

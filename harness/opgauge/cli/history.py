@@ -49,8 +49,11 @@ def init(backend: options.Backends, op: options.Ops = None, specs: options.Specs
         **{f"{step}_command": [] for step in ("build", "install", "uninstall")},
         **{f"{kind}_dir": f".asv/{kind}" for kind in ("env", "results", "html")},
     }
-    _SUITE.parent.mkdir(exist_ok=True)
-    (_SUITE.parent / "__init__.py").touch()
+    try:
+        _SUITE.parent.mkdir(exist_ok=True)
+        (_SUITE.parent / "__init__.py").touch()
+    except OSError as error:
+        raise SetupError(f"can't make the package {_SUITE.parent}: {error.strerror}") from None
     folders = [os.path.relpath(folder) for folder in specs or ()]
     write_atomically(_SUITE, _SUITE_TEXT.format(backends=names, ops=[each.name for each in plan.ops], specs=folders))
     write_atomically(_CONFIG, json.dumps(config, indent=2) + "\n")
@@ -68,7 +71,7 @@ def gate(
     less_accurate: Annotated[float, typer.Option(min=1, metavar="FACTOR", help="What counts as more error.")] = 1.5,
     bench: Annotated[list[str] | None, typer.Option(metavar="REGEX", help="Only these asv benchmarks.")] = None,
 ) -> None:
-    """Exit 1 if a kernel got slower beyond the noise, got less accurate, or stopped being covered."""
+    """Exit 1 if a kernel got slower beyond the noise, got less accurate, began to fail, or stopped being covered."""
     from opgauge.bench.regressions import RegressionCheck, git
     from opgauge.report.terminal import say
 
