@@ -1,18 +1,36 @@
-"""Distances between all pairs, a cache-sized block at a time."""
+"""Distances between all pairs."""
 
 import math
 
 import numpy as np
 
 from opgauge import Array, Reference
-from opgauge_numpy.metrics import measure
+from opgauge_numpy.matmul import product
+from opgauge_numpy.metrics import BLOCK, finish, measure
 
-BLOCK = 1 << 15  # pairs of components
+_IN_SCIPY = {"l1": "cityblock", "l2": "sqeuclidean", "linf": "chebyshev", "canberra": "canberra"}
+_WORTH_SCIPY = 1 << 24  # pairs of components; importing it takes as long as ten such calls
 
 
 def pairwise_distance(queries: Array, vectors: Array, *, metric: str, p: float | None = None) -> Reference:
-    (m, d), n = queries.shape, len(vectors)
-    value, slack = np.empty((m, n)), np.empty((m, n))
+    d = queries.shape[1]
+    if metric == "inner_product":
+        return Reference(*finish(metric, [product(queries, vectors.T), product(np.abs(queries), np.abs(vectors).T)], d))
+    is_large = queries.size * len(vectors) >= _WORTH_SCIPY
+    # SciPy's largest difference skips a NaN.
+    if metric in _IN_SCIPY and is_large and np.isfinite(queries).all() and np.isfinite(vectors).all():
+        from scipy.spatial.distance import cdist
+
+        return Reference(*finish(metric, [cdist(queries, vectors, _IN_SCIPY[metric])], d))
+    return _in_blocks(queries, vectors, metric, p)
+
+
+def _in_blocks(queries: Array, vectors: Array, metric: str, p: float | None) -> Reference:
+    """By the metric's own definition, a cache-sized block at a time."""
+    m, d = queries.shape
+    n = len(vectors)
+    value = np.empty((m, n))
+    slack = np.empty((m, n))
     pairs = max(BLOCK // max(d, 1), 1)
     columns = max(min(n, max(math.isqrt(pairs), pairs // max(m, 1))), 1)
     rows = max(min(m, pairs // columns), 1)

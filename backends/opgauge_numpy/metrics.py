@@ -1,21 +1,47 @@
-"""The eight metrics. Each takes two arrays that broadcast, and gives the value and slack along one axis.
+"""The eight metrics. Each adds up some terms along an axis, and makes its value and slack from those sums.
 
 With n components, adding the terms in any order costs (n − 1)·u·Σ|term|.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from opgauge import Array
 from opgauge_numpy import FLUSH
 
-_Metric = Callable[[Array, Array, int, float], tuple[Array, Array]]
+BLOCK = 1 << 15  # pairs of components that are held at once
+
+Sums = Sequence[Array]
+
+
+@dataclass(frozen=True)
+class Metric:
+    sums: Callable[[Array, Array, int, float], Sums]  # of two arrays that broadcast, an axis and p
+    finish: Callable[[Sums, int, float], tuple[Array, Array]]  # from the sums, n and p to the value and the slack
+    merge: Callable[[Array, Array], Array] = np.add  # joins the sums of two parts of the axis
 
 
 def measure(metric: str, a: Array, b: Array, axis: int, p: float | None) -> tuple[Array, Array]:
-    value, slack = _METRICS[metric](a, b, axis, 2.0 if p is None else p)
-    return value, slack + 2 * a.shape[axis] * FLUSH  # every term and every partial sum may flush
+    """The value and the slack along one axis of two arrays that broadcast."""
+    chosen = _METRICS[metric]
+    n = a.shape[axis]
+    p = 2.0 if p is None else p
+
+    def sums_from(start: int) -> Sums:
+        part = (*[slice(None)] * axis, slice(start, start + BLOCK))
+        return chosen.sums(a[part], b[part], axis, p)
+
+    sums = sums_from(0)
+    for start in range(BLOCK, n, BLOCK):
+        sums = list(map(chosen.merge, sums, sums_from(start)))
+    return finish(metric, sums, n, p)
+
+
+def finish(metric: str, sums: Sums, n: int, p: float = 2.0) -> tuple[Array, Array]:
+    value, slack = _METRICS[metric].finish(sums, n, p)
+    return value, slack + 2 * n * FLUSH  # every term and every partial sum may flush
 
 
 def _gaps(a: Array, b: Array) -> Array:
@@ -27,78 +53,103 @@ def _log_or_zero(values: Array) -> Array:
     return np.asarray(np.log(values + (values == 0)))
 
 
-def _inner_product(a: Array, b: Array, axis: int, p: float) -> tuple[Array, Array]:
-    """Each product rounds once, and one more rounding covers the interplay."""
+def _inner_product_sums(a: Array, b: Array, axis: int, p: float) -> Sums:
     terms = a * b
-    return terms.sum(axis), (a.shape[axis] + 1) * np.abs(terms, out=terms).sum(axis)
+    return terms.sum(axis), np.abs(terms, out=terms).sum(axis)
 
 
-def _sum_of_positive(terms: Array, axis: int) -> tuple[Array, Array]:
-    """A term rounds at most 7 times: Canberra's difference, its sum, and a quotient of 2.5 ulp."""
-    value = terms.sum(axis)
-    return value, (terms.shape[axis] + 6) * value
+def _inner_product(sums: Sums, n: int, p: float) -> tuple[Array, Array]:
+    """Each product rounds once, and one more rounding covers the interplay."""
+    value, magnitude = sums
+    return value, (n + 1) * magnitude
 
 
-def _l1(a: Array, b: Array, axis: int, p: float) -> tuple[Array, Array]:
-    return _sum_of_positive(_gaps(a, b), axis)
+def _l1_sums(a: Array, b: Array, axis: int, p: float) -> Sums:
+    return [_gaps(a, b).sum(axis)]
 
 
-def _l2(a: Array, b: Array, axis: int, p: float) -> tuple[Array, Array]:
+def _l2_sums(a: Array, b: Array, axis: int, p: float) -> Sums:
     terms = a - b
-    return _sum_of_positive(np.square(terms, out=terms), axis)
+    return [np.square(terms, out=terms).sum(axis)]
 
 
-def _canberra(a: Array, b: Array, axis: int, p: float) -> tuple[Array, Array]:
-    terms, sizes = _gaps(a, b), np.abs(a) + np.abs(b)
+def _canberra_sums(a: Array, b: Array, axis: int, p: float) -> Sums:
+    terms = _gaps(a, b)
+    sizes = np.abs(a) + np.abs(b)
     sizes += sizes == 0
-    return _sum_of_positive(np.divide(terms, sizes, out=terms), axis)
+    return [np.divide(terms, sizes, out=terms).sum(axis)]
 
 
-def _bray_curtis(a: Array, b: Array, axis: int, p: float) -> tuple[Array, Array]:
+def _sum_of_positive(sums: Sums, n: int, p: float) -> tuple[Array, Array]:
+    """A term rounds at most 7 times: Canberra's difference, its sum, and a quotient of 2.5 ulp."""
+    [value] = sums
+    return value, (n + 6) * value
+
+
+def _bray_curtis_sums(a: Array, b: Array, axis: int, p: float) -> Sums:
+    return _gaps(a, b).sum(axis), _gaps(a, -b).sum(axis)
+
+
+def _bray_curtis(sums: Sums, n: int, p: float) -> tuple[Array, Array]:
     """Two sums of positive terms at n·u each, and their quotient."""
-    value = _gaps(a, b).sum(axis) / _gaps(a, -b).sum(axis)
-    return value, (2 * a.shape[axis] + 4) * value
+    value = sums[0] / sums[1]
+    return value, (2 * n + 4) * value
 
 
-def _linf(a: Array, b: Array, axis: int, p: float) -> tuple[Array, Array]:
+def _largest_gap(a: Array, b: Array, axis: int, p: float) -> Sums:
+    return [_gaps(a, b).max(axis, initial=0)]
+
+
+def _linf(sums: Sums, n: int, p: float) -> tuple[Array, Array]:
     """Rounding keeps order, so the result is the largest difference, rounded once."""
-    value = _gaps(a, b).max(axis, initial=0)
+    [value] = sums
     return value, np.zeros_like(value)
 
 
-def _lp(a: Array, b: Array, axis: int, p: float) -> tuple[Array, Array]:
+def _lp_sums(a: Array, b: Array, axis: int, p: float) -> Sums:
+    gaps = _gaps(a, b)
+    logs = _log_or_zero(gaps)
+    terms = np.exp(p * logs) * (gaps != 0)
+    return terms.sum(axis), (terms * np.abs(logs)).sum(axis)
+
+
+def _lp(sums: Sums, n: int, p: float) -> tuple[Array, Array]:
     """A power is exp(p·ln gap), so an absolute error in the exponent is a relative one in the term. The
     logarithm may be off by 8u plus 4 ulp of itself, as on a GPU; rounding the gap, and the product with p
     and a change of base, bring that to 12u·(1 + |ln gap|). 8 more cover the exponential.
     """
-    gaps = _gaps(a, b)
-    logs = _log_or_zero(gaps)
-    terms = np.exp(p * logs) * (gaps != 0)
-    value = terms.sum(axis)
-    return value, (a.shape[axis] + 8 + 12 * p) * value + 12 * p * (terms * np.abs(logs)).sum(axis)
+    value, weighted_by_logs = sums
+    return value, (n + 8 + 12 * p) * value + 12 * p * weighted_by_logs
 
 
-def _jensen_shannon(a: Array, b: Array, axis: int, p: float) -> tuple[Array, Array]:
+def _jensen_shannon_sums(a: Array, b: Array, axis: int, p: float) -> Sums:
+    total = a + b
+    log_a = _log_or_zero(a)
+    log_b = _log_or_zero(b)
+    log_m = _log_or_zero(total / 2)
+    from_a = a * (log_a - log_m)
+    from_b = b * (log_b - log_m)
+    parts = (np.abs(from_a) + np.abs(from_b) + total * np.abs(log_m)).sum(axis)
+    parts += np.abs(a * log_a).sum(axis) + np.abs(b * log_b).sum(axis)
+    return (from_a + from_b).sum(axis), parts, a.sum(axis) + b.sum(axis)
+
+
+def _jensen_shannon(sums: Sums, n: int, p: float) -> tuple[Array, Array]:
     """A kernel may add up a·ln(a/m) and b·ln(b/m), or a·ln a, b·ln b and (a + b)·ln m, which cancel. Each part
     costs (n + 8)·u of its size. Rounding a logarithm's argument, and an absolute error of 8u in the logarithm,
     cost up to 16u for each unit of a + b.
     """
-    total = a + b
-    log_a, log_b, log_m = _log_or_zero(a), _log_or_zero(b), _log_or_zero(total / 2)
-    from_a, from_b = a * (log_a - log_m), b * (log_b - log_m)
-    value = np.maximum((from_a + from_b).sum(axis), 0) / 2
-    parts = (np.abs(from_a) + np.abs(from_b) + total * np.abs(log_m)).sum(axis)
-    parts += np.abs(a * log_a).sum(axis) + np.abs(b * log_b).sum(axis)
-    return value, ((a.shape[axis] + 8) * parts + 16 * (a.sum(axis) + b.sum(axis))) / 2
+    doubled, parts, total = sums
+    return np.maximum(doubled, 0) / 2, ((n + 8) * parts + 16 * total) / 2
 
 
-_METRICS: dict[str, _Metric] = {
-    "inner_product": _inner_product,
-    "l1": _l1,
-    "l2": _l2,
-    "lp": _lp,
-    "linf": _linf,
-    "canberra": _canberra,
-    "bray_curtis": _bray_curtis,
-    "jensen_shannon": _jensen_shannon,
+_METRICS = {
+    "inner_product": Metric(_inner_product_sums, _inner_product),
+    "l1": Metric(_l1_sums, _sum_of_positive),
+    "l2": Metric(_l2_sums, _sum_of_positive),
+    "lp": Metric(_lp_sums, _lp),
+    "linf": Metric(_largest_gap, _linf, merge=np.maximum),
+    "canberra": Metric(_canberra_sums, _sum_of_positive),
+    "bray_curtis": Metric(_bray_curtis_sums, _bray_curtis),
+    "jensen_shannon": Metric(_jensen_shannon_sums, _jensen_shannon),
 }

@@ -1,32 +1,95 @@
 """Nearest neighbours, and their judgement: any choice among distances closer than their bounds conforms."""
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
 import numpy as np
 
 from opgauge import Array, Mismatch, Reference
 from opgauge_numpy import U
-from opgauge_numpy.distance import BLOCK, pairwise_distance
-from opgauge_numpy.metrics import measure
+from opgauge_numpy.distance import pairwise_distance
+from opgauge_numpy.matmul import product
+from opgauge_numpy.metrics import BLOCK, measure
 
 _WORST = float(np.finfo(np.float32).max)
 _TILE = 1 << 18  # distances held at once, or one row of them if that is longer
+_SAMPLING = 32  # One vector in so many sets the limit for a shortlist.
+
+
+class _Nearest(NamedTuple):
+    """For each query, its k best vectors and its rivals.
+
+    The rivals are the k + 1 vectors that are surest to be near. Whatever a kernel returns, it leaves out one of them.
+    """
+
+    indices: Array
+    distances: Array
+    slack: Array
+    rivals: Array
+    ceilings: Array  # the most that a kernel may take each rival's key for
 
 
 def knn(queries: Array, vectors: Array, *, k: int, metric: str, p: float | None = None) -> tuple[Reference, Reference]:
-    m, n, sign = len(queries), len(vectors), _sign(metric)
-    distances, slack, indices = np.full((m, k), sign * _WORST), np.zeros((m, k)), np.full((m, k), -1)
-    # The k + 1 vectors that are surest to be near. Whatever a kernel returns, it leaves out one of these.
-    rivals, ceilings = np.empty((m, min(k + 1, n)), np.int64), np.empty((m, min(k + 1, n)))
-    step = max(_TILE // max(n, 1), 1)
-    for start in range(0, m, step):
-        rows = slice(start, start + step)
+    is_large = len(queries) * len(vectors) > 4 * _TILE and len(vectors) > 8 * _SAMPLING * k
+    found = (_search_shortlists if is_large else _search)(queries, vectors, k, metric, p)
+
+    def padded(array: Array, fill: float) -> Array:
+        return np.hstack([array, np.full((len(array), k - array.shape[1]), fill, array.dtype)])
+
+    return (
+        Reference(padded(found.distances, _sign(metric) * _WORST), padded(found.slack, 0)),
+        Reference(padded(found.indices, -1), context={"rivals": found.rivals, "ceilings": found.ceilings}),
+    )
+
+
+def _search(queries: Array, vectors: Array, k: int, metric: str, p: float | None) -> _Nearest:
+    parts = []
+    for rows in _slices(len(queries), _TILE // max(len(vectors), 1)):
         tile = pairwise_distance(queries[rows], vectors, metric=metric, p=p)
-        keys, tile_slack = sign * tile.value, np.asarray(tile.slack)
-        indices[rows, :n] = best = _smallest(keys, k)
-        distances[rows, :n], slack[rows, :n] = _take(tile.value, best), _take(tile_slack, best)
-        upper = _interval(keys, tile_slack)[1]
-        rivals[rows] = _smallest(upper, k + 1)
-        ceilings[rows] = _take(upper, rivals[rows])
-    return Reference(distances, slack), Reference(indices, context={"rivals": rivals, "ceilings": ceilings})
+        keys = _sign(metric) * tile.value
+        slack = np.asarray(tile.slack)
+        best = _smallest(keys, k)
+        upper = _interval(keys, slack)[1]
+        rivals = _smallest(upper, k + 1)
+        parts.append(_Nearest(best, _take(tile.value, best), _take(slack, best), rivals, _take(upper, rivals)))
+    return _joined(parts)
+
+
+def _search_shortlists(queries: Array, vectors: Array, k: int, metric: str, p: float | None) -> _Nearest:
+    """The same result. No vector matters whose key is above the ceilings of k + 1 others, and a sample gives those."""
+    limits = _search(queries, np.ascontiguousarray(vectors[::_SAMPLING]), k, metric, p).ceilings[:, -1:]
+    parts = []
+    for rows in _slices(len(queries), 32 * _TILE // len(vectors)):
+        some = queries[rows]
+        is_far = np.empty((len(some), len(vectors)), bool)
+        for columns in _slices(len(vectors), _TILE // len(some)):
+            is_far[:, columns] = _floors(some, vectors[columns], metric, p) > limits[rows]
+        for query, shortlist in zip(some, map(np.flatnonzero, ~is_far), strict=True):
+            found = _search(query[None], vectors[shortlist], k, metric, p)
+            parts.append(found._replace(indices=shortlist[found.indices], rivals=shortlist[found.rivals]))
+    return _joined(parts)
+
+
+def _floors(queries: Array, vectors: Array, metric: str, p: float | None) -> Array:
+    """No more than each pair's key, and as quickly as possible."""
+    if metric != "l2":
+        return _sign(metric) * pairwise_distance(queries, vectors, metric=metric, p=p).value
+    # ‖a‖² + ‖b‖² − 2a·b is off by (d + 2)·epsilon·(‖a‖² + ‖b‖²) at most, so twice that is taken off.
+    share = 1 - 2 * (queries.shape[1] + 2) * np.finfo(queries.dtype).eps
+    floors = product(-2 * queries, vectors.T)
+    floors += share * np.einsum("ij,ij->i", queries, queries)[:, None]
+    floors += share * np.einsum("ij,ij->i", vectors, vectors)
+    return floors
+
+
+def _slices(length: int, step: int) -> Iterator[slice]:
+    """At least one, so that an empty result has its shape."""
+    step = max(step, 1)
+    return (slice(start, start + step) for start in range(0, max(length, 1), step))
+
+
+def _joined(parts: list[_Nearest]) -> _Nearest:
+    return _Nearest(*map(np.concatenate, zip(*parts, strict=True))) if len(parts) > 1 else parts[0]
 
 
 def check_knn(
@@ -52,9 +115,7 @@ def check_knn(
         raise Mismatch(f"row {at[0]} of indices has {ordered[at]} twice")
 
     distances, slack = np.full(indices.shape, sign * _WORST), np.zeros(indices.shape)
-    step = max(BLOCK // max(found.shape[1] * queries.shape[1], 1), 1)
-    for start in range(0, len(queries), step):
-        rows = slice(start, start + step)
+    for rows in _slices(len(queries), BLOCK // max(found.shape[1] * queries.shape[1], 1)):
         distances[rows, :n], slack[rows, :n] = measure(metric, queries[rows, None], vectors[found[rows]], 2, p)
     lower, upper = _interval(sign * distances[:, :n], slack[:, :n])
     if at := _first(np.maximum.accumulate(lower, axis=1) > upper):
