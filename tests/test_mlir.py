@@ -1,6 +1,7 @@
 """A user's MLIR file: how its functions are chosen, and what they give on a GPU."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -122,6 +123,18 @@ def test_functions_may_differ_in_their_static_sizes_and_have_helpers(project):
     text = constant("exp__two", 2, "tensor<2xf32>") + caller + constant("exp__rest", 5)
     exp = opgauge.kernel(project.write("mine.mlir", text), "exp")
     assert [exp(np.zeros(n, np.float32))[0] for n in (2, 3)] == [2, 5]
+
+
+def test_a_list_attribute_is_a_tensor(project):
+    project.write("code_reference.py", "def code(x, *, pair):\n    return x")
+    spec = project.write("code.yaml", re.sub("attributes: .*", "attributes: {pair: {type: float, length: 2}}", FLAGS))
+    text = """
+        func.func @code(%x: tensor<2xf32>, %pair: tensor<2xf32>) -> tensor<2xf32> {
+          %y = arith.addf %x, %pair : tensor<2xf32>
+          return %y : tensor<2xf32>
+        }"""
+    code = opgauge.kernel(project.write("mine.mlir", text), "code", specs=[spec])
+    assert code(np.ones(2, np.float32), pair=[3, 5]).tolist() == [4, 6]
 
 
 def test_a_function_on_the_cpu_works_after_a_fork(project):

@@ -41,6 +41,10 @@ class MlirFile(Backend):
                 self._binary(function)  # so that a compile error is reported once, before any case
         return bool(functions)
 
+    def kernel_names(self) -> Mapping[str, None]:
+        """The operations that its functions are named after, so that a misspelt one gets a hint."""
+        return dict.fromkeys(function.op for function in self.source.functions if not function.is_called)
+
     def prepare(self, op: Operation, dtypes: Mapping[str, DType], attributes: Attributes) -> Kernel:
         functions = self._choices_for(op).matching(dtypes, attributes)
         return _MlirKernel(op, attributes, functions, self._load)

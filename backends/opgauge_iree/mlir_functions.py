@@ -146,8 +146,11 @@ def _spelt(value: Any) -> str:
 def _variants(op: Operation) -> list[Variant]:
     def samples(attribute: Any) -> Sequence[Any]:
         """A number may decide whether another attribute applies."""
-        usual = attribute.default if attribute.default is not None else {"str": "", "bool": True}.get(attribute.type, 1)
-        return attribute.values or (usual, *attribute.vary)
+        if attribute.values:
+            return list(attribute.values)
+        one = {"str": "", "bool": True}.get(attribute.type, 1)
+        arbitrary = [one] * (attribute.length or 1) if attribute.is_list else one
+        return [arbitrary if attribute.default is None else attribute.default, *attribute.vary]
 
     presences = [([tensor.name], []) if tensor.optional else ([tensor.name],) for tensor in op.inputs]
     found = []
@@ -230,12 +233,9 @@ class Choices:
         if not any(function.holds(dtypes) for dtypes in self._dtypes(variant)):
             allowed = " or ".join(f"({', '.join(dtype.name for dtype in dtypes)})" for dtypes in self._dtypes(variant))
             return f"must take ({', '.join(variant.inputs)}) as ranked tensors of {allowed}"
-        if unknown := [
-            type.element
-            for type in (*function.parameters, *function.results)
-            if type.dtype is None and type.shape is not None
-        ]:
-            return f"has a tensor of {unknown[0]}, which no spec has"
+        for type in (*function.parameters, *function.results):
+            if type.shape is not None and type.dtype is None:
+                return f"has a tensor of {type.element}, which opgauge can't pass"
         for earlier in self.functions:
             is_rival = self._is_for(earlier, variant) and self._takes(earlier, variant)
             if is_rival and all(map(Type.covers, earlier.parameters[: len(variant.inputs)], function.parameters)):
@@ -244,6 +244,9 @@ class Choices:
 
     def _dtypes(self, variant: Variant) -> list[tuple[DType, ...]]:
         """Every combination that the inputs can have."""
-        names = [tensor.dtype for tensor in self.op.inputs if tensor.name in variant.inputs]
-        choices = [dict(zip(self.op.dtypes, some, strict=True)) for some in itertools.product(*self.op.dtypes.values())]
-        return list(dict.fromkeys(tuple(DTYPES[chosen.get(name, name)] for name in names) for chosen in choices))
+        tensors = [tensor for tensor in self.op.inputs if tensor.name in variant.inputs]
+        found: list[tuple[str, ...]] = []
+        for values in itertools.product(*self.op.dtypes.values()):
+            chosen = dict(zip(self.op.dtypes, values, strict=True))
+            found += itertools.product(*([chosen.get(tensor.dtype, tensor.dtype), *tensor.also] for tensor in tensors))
+        return [tuple(DTYPES[name] for name in names) for names in dict.fromkeys(found)]
