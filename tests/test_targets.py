@@ -141,11 +141,11 @@ def test_a_gpu_search_merges_short_tiles(vulkan, monkeypatch, k):
     assert_conforms("iree-vulkan", "knn", queries[:9], np.asfortranarray(others), k=k, metric="l2")
 
 
-def test_work_past_the_largest_grid(vulkan, monkeypatch):
+def test_work_past_the_largest_grid(gpu, monkeypatch):
     rows = RNG.standard_normal((gpu_plan.MAX_GROUPS + 9, 65), np.float32)  # a workgroup each
-    assert_conforms("iree-vulkan", "l2_normalize", rows, axis=1)
+    assert_conforms(gpu, "l2_normalize", rows, axis=1)
     monkeypatch.setattr(gpu_plan, "MAX_GROUPS", 3)
-    assert_conforms("iree-vulkan", "knn", rows[:70], rows[:300], k=5, metric="l1")
+    assert_conforms(gpu, "knn", rows[:70], rows[:300], k=5, metric="l1")
 
 
 def test_a_software_devices_loop_limit_is_never_silent(vulkan):

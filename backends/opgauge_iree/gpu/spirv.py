@@ -39,7 +39,7 @@ def target_flag(subgroup: int | None = None) -> str:
 
 def preserving_modes(function: str, code: str) -> list[str]:
     """Operations that stop a driver from assuming that the function's floats are never NaN, infinite or −0."""
-    widths = sorted(set(re.findall(r"(?<![a-wyz])f(16|32|64)\b", code)))
+    widths = sorted(set(re.findall(r"[ <(x]f(16|32|64)\b", code)))
     return [f'spirv.ExecutionMode @{function} "SignedZeroInfNanPreserve", {bits}' for bits in widths]
 
 
