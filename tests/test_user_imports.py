@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from opgauge.plugins import find_backend
+from opgauge.user_files import code_files
 from support import REFERENCE, SPEC, statuses, with_halve
 
 LAZY = "def which():\n    {}\n    return WHO\n"
@@ -68,6 +70,8 @@ def test_a_file_in_a_package_gets_that_package(project):
     project.write("a/pack/json.py", "raise RuntimeError")
     project.write("a/pack/k.py", "import json\n" + WAYS["package"])
     assert ask(project, "a/pack/k.py") == ["a"]
+    sent = code_files([find_backend(str(project.path / "a/pack/k.py"), [])], [])  # to a cluster's workers
+    assert {path.stem for path in sent} == {"k", "json", "__init__", "inner", "deep"}
 
 
 def test_a_link_has_the_siblings_of_its_target(project):

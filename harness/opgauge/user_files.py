@@ -13,6 +13,7 @@ from opgauge.run.catalog import Catalog
 from opgauge.run.plan import RunPlan
 from opgauge.spec.functions import Function
 from opgauge.spec.model import Operation
+from opgauge.user_imports import Folder
 
 _EXPECTED_SUFFIX = ".expected.yaml"
 
@@ -40,7 +41,7 @@ def code_files(sources: Iterable[Source], ops: Iterable[Operation]) -> list[Path
     named = [path for source in sources for path in _of_backend(source)] + [p for op in ops for p in _of_spec(op)]
     paths: dict[Path, None] = {}
     for path in named:
-        _add(path, path.parent, paths)
+        _add(path, [*Folder(path.parent).with_enclosing_package()], paths)
     return list(paths)
 
 
@@ -68,15 +69,15 @@ def _of_spec(op: Operation) -> Iterator[Path]:
             yield function.module
 
 
-def _add(path: Path, folder: Path, paths: dict[Path, None]) -> None:
-    """A file, and what it imports from `folder`. What is missing here, the worker will report."""
+def _add(path: Path, folders: Sequence[Folder], paths: dict[Path, None]) -> None:
+    """A file, and what it imports from `folders`. What is missing here, the worker will report."""
     if path in paths or not path.is_file():
         return
     paths[path] = None
     for name in _imported(path):
         for pattern in (f"{name}.py", f"{name}.so", f"{name}.*.so", f"{name}/**/*.py", f"{name}/**/*.so"):
-            for module in folder.glob(pattern):
-                _add(module, folder, paths)
+            for module in (file for each in folders if each.only in (None, name) for file in each.path.glob(pattern)):
+                _add(module, folders, paths)
 
 
 def _imported(path: Path) -> Iterator[str]:

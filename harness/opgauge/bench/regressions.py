@@ -69,6 +69,8 @@ class RegressionCheck:
             machine.MachineCollection.load(machine.Machine.get_unique_machine_name())
         except util.UserError:
             _asv("machine", "--yes")
+        except ValueError as error:
+            raise SetupError(f"{machine.MachineCollection.get_machine_file_path()} is damaged: {error}") from None
         self.folder /= machine.Machine.load().machine
         self.slower = slower
         self.less_accurate = less_accurate
