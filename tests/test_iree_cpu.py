@@ -67,14 +67,6 @@ def test_a_malformed_call_is_a_value_error(backend, name, inputs, attributes, me
     assert message in str(raised.value)
 
 
-@pytest.mark.parametrize("view", [X.T, X[:, ::2], X[::-1], X[:, :7]])
-def test_other_layouts_are_refused_not_misread(view):
-    kernel = opgauge.kernel("iree-cpu", "l2_normalize")
-    kernel(np.ascontiguousarray(view), axis=1)
-    with pytest.raises(ValueError, match="not C-contiguous"):
-        kernel(view, axis=1)
-
-
 @pytest.mark.parametrize("offset", [1, 2, 3, 4, 33])
 def test_read_only_arrays_at_any_address(offset):
     x = np.frombuffer(bytes(offset) + X.tobytes(), np.float32, offset=offset).reshape(X.shape)
@@ -185,8 +177,7 @@ def test_matmul_takes_a_transposed_b_and_gaps(threads, rows):
     for other in (b[:, :4500], np.asfortranarray(b)):
         assert_conforms(f"iree-cpu:threads={threads}", "matmul", a, other)
     assert_conforms(f"iree-cpu:threads={threads}", "matmul", np.stack([a, -a]), np.stack([b, b[::-1]]))
-    with pytest.raises(ValueError, match="b is not C-contiguous"):
-        opgauge.kernel("iree-cpu", "matmul")(np.ascontiguousarray(a), np.stack([b.T, b.T]).swapaxes(1, 2)[..., :9])
+    assert_conforms(f"iree-cpu:threads={threads}", "matmul", a, np.stack([b.T, b.T]).swapaxes(1, 2)[..., :9])
 
 
 @pytest.mark.parametrize("k", [1, 2, 3, 4, 5, 6, 7, 129, 130])

@@ -11,6 +11,7 @@ import opgauge
 from opgauge import Array, Attributes, DType, Inputs, Kernel, Operation, SetupError
 from opgauge_iree import cache
 from opgauge_iree.bundle import Bundle, write_bundle
+from opgauge_iree.copying import CopyingKernel, CopyingOnHost, with_blanks
 from opgauge_iree.cpu import isa
 from opgauge_iree.cpu.target import CpuTarget
 from opgauge_iree.gpu.discovery import find_device
@@ -28,18 +29,23 @@ def plan_call(target: Target, op: Operation, inputs: Inputs, out: Sequence[Array
     op.validate(inputs, attributes, out)  # kernels trust their sizes, so nothing may get past this
     if not all(array.flags.writeable for array in out):
         raise ValueError("out is read-only")
-    plan = target.new_plan([tensor.name for tensor in (*op.inputs, *op.outputs)], [*inputs, *out])
-    PLANNERS[op.name](plan, *plan.arrays, **attributes)
-    if any(array.size for array in out):
-        plan.check_layouts()
-    return plan
+    names = [tensor.name for tensor in (*op.inputs, *op.outputs)]
+    copied: set[int] = set()
+    while True:  # a copy can change the schedule, and with it the layouts that the other arrays may have
+        plan = target.new_plan(names, with_blanks([*inputs, *out], copied))
+        PLANNERS[op.name](plan, *plan.arrays, **attributes)
+        if not plan.unreadable:
+            plan.copied = copied
+            return plan
+        copied |= plan.unreadable
 
 
 class IreeKernel(Kernel):
     """Plans the call once it sees the arrays, and hands the rest to the device's kernel for that plan."""
 
-    def __init__(self, device: Device, op: Operation, attributes: Attributes) -> None:
+    def __init__(self, device: Device, op: Operation, attributes: Attributes, on_host: bool) -> None:
         self.device, self.op, self.attributes = device, op, attributes
+        self._copying = CopyingOnHost if on_host else CopyingKernel
         self._latest: tuple[Any, Kernel] | None = None
 
     def _load(self, inputs: Inputs, out: Sequence[Array]) -> Kernel:
@@ -47,7 +53,8 @@ class IreeKernel(Kernel):
         if not (latest := self._latest) or latest[0] != key:
             plan = plan_call(self.device.target, self.op, inputs, out, self.attributes)
             with setting_up:
-                self._latest = latest = key, self.device.load(plan)
+                kernel = self.device.load(plan)
+            self._latest = latest = key, self._copying(kernel, plan.copied) if plan.copied else kernel
         return latest[1]
 
     def upload(self, inputs: Inputs, out: Sequence[Array]) -> Any:
@@ -127,7 +134,7 @@ class IreeBackend(opgauge.Backend, ABC):
         return is_built_in(op) and op.name in PLANNERS
 
     def prepare(self, op: Operation, dtypes: Mapping[str, DType], attributes: Attributes) -> Kernel:
-        return IreeKernel(self.opened, op, attributes)
+        return IreeKernel(self.opened, op, attributes, self.on_host)
 
     def compile(self, calls: Iterable[tuple[Operation, Inputs, Sequence[Array], Attributes]], path: Path) -> str:
         if not cache.has_compiler():

@@ -49,13 +49,16 @@ class Program:
     kernel: Callable[..., None]
     types: tuple[str | None, ...]  # a dtype for a buffer, "index", "f32", or None if it is absent
     options: tuple[tuple[str, Any], ...]
+    keeps_subnormals: bool = False  # on a target that would otherwise flush them, and has the choice
 
     @property
     def name(self) -> str:
         """Its key in the cache and in a bundle. The words are for people, and the digest tells all programs apart."""
         dtypes = dict.fromkeys(type for type in self.types if type in DTYPES)
         options = [f"{key}_{value}" for key, value in self.options]
-        whole = repr((self.kernel.__module__, self.kernel.__qualname__, self.types, self.options))
+        whole = repr(
+            (self.kernel.__module__, self.kernel.__qualname__, self.types, self.options, self.keeps_subnormals)
+        )
         digest = hashlib.sha256(whole.encode()).hexdigest()[:12]
         return "_".join([self.kernel.__name__.strip("_"), *map(str, dtypes), *options, digest])
 
@@ -85,7 +88,9 @@ class Plan(ABC):
         self.constants: list[tuple[Slot, Array]] = []
         self.scratches: list[Slot] = []
         self.arrays = [None if a is None else _slot(i, names[i], a) for i, a in enumerate(arrays)]
-        self._strided = {i for i, a in enumerate(arrays) if a is not None and not a.flags.c_contiguous}
+        # The positions of the arrays that aren't C-contiguous, until a kernel takes their `strides`.
+        self.unreadable = {i for i, a in enumerate(arrays) if a is not None and not a.flags.c_contiguous}
+        self.copied: set[int] = set()  # and of those for which the plan has a contiguous copy in mind
         self._next = len(arrays)
 
     @abstractmethod
@@ -109,13 +114,20 @@ class Plan(ABC):
     def row_piece(self, rows: int, length: int) -> int:
         """How much of a row one task should reduce: all of it, unless too few rows would leave the device idle."""
 
-    def launch(self, kernel: Callable[..., None], grid: Grid, *arguments: Argument, **options: Any) -> None:
+    def launch(
+        self,
+        kernel: Callable[..., None],
+        grid: Grid,
+        *arguments: Argument,
+        keep_subnormals: bool = False,
+        **options: Any,
+    ) -> None:
         types = [
             a.dtype if isinstance(a, Slot) else None if a is None else "f32" if isinstance(a, float) else "index"
             for a in arguments
         ]
         if grid.tasks:
-            program = Program(kernel, tuple(types), tuple(options.items()))
+            program = Program(kernel, tuple(types), tuple(options.items()), keep_subnormals)
             self.launches.append(Launch(program, grid, tuple(a for a in arguments if a is not None)))
 
     def elementwise_grid(self, rows: int, length: int, cost: int = 1) -> Grid:
@@ -133,17 +145,12 @@ class Plan(ABC):
         return self.scratches[-1]
 
     def strides(self, matrix: Slot, column_major: bool = False) -> tuple[int, int]:
-        """A matrix's strides, for a kernel that takes them. Every other array must be C-contiguous."""
+        """A matrix's strides, for a kernel that takes them. Every other array is copied unless it is C-contiguous."""
         (rows, columns), (down, across) = matrix.shape, matrix.strides
         down, across = down if rows > 1 else columns, across if columns > 1 else 1
         if min(down, across) >= 0 and (across == 1 or (column_major and (down == 1 or rows == 1))):
-            self._strided.discard(matrix.index)
+            self.unreadable.discard(matrix.index)
         return (down, across) if matrix.size else (columns, 1)
-
-    def check_layouts(self) -> None:
-        for slot in self.arrays:
-            if slot and slot.index in self._strided:
-                raise ValueError(f"{slot.name} is not C-contiguous; numpy.ascontiguousarray makes a copy that is")
 
 
 def _slot(index: int, name: str, array: Array) -> Slot:

@@ -12,12 +12,11 @@ from opgauge_iree.ir.task import Buffer
 from opgauge_iree.ir.values import Value, ceil_div, minimum
 from opgauge_iree.kernels.distances import neighbour
 from opgauge_iree.kernels.matmul import pair_of
-from opgauge_iree.kernels.metrics import METRICS
 
 
 def _tiling(task: CpuTask, metric: str, workspace: Buffer, p: Value, queries: Buffer, *others: Any) -> Tiling:
     is_paired = (metric, queries.dtype) == ("inner_product", "bfloat16") and "AVX512BF16" in task.isa.features
-    return (PairedTiling if is_paired else Tiling)(task, METRICS[metric], workspace, p, queries, *others)
+    return (PairedTiling if is_paired else Tiling)(task, metric, workspace, p, queries, *others)
 
 
 def _share(total: Value, unit: int, part: Value, parts: Value) -> Range:

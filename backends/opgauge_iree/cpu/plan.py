@@ -1,19 +1,20 @@
 """How a call is spread over a CPU's threads and caches."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from opgauge import Inputs
 from opgauge_iree.cpu import distances, short_product
 from opgauge_iree.cpu.isa import Isa
 from opgauge_iree.cpu.task import MOST_LANES, PIECE
-from opgauge_iree.cpu.tiles import tile_shape
+from opgauge_iree.cpu.tiles import SUMS_ROOM, tile_shape
 from opgauge_iree.kernels.metrics import METRICS
 from opgauge_iree.plan import Argument, Grid, Plan, Slot
 
 _WORK_PER_THREAD = 1 << 17  # simple operations that take about as long as waking a thread
 _TASKS_PER_THREAD = 4  # so that a thread that starts late takes fewer
 _PANEL_BYTES = 128 << 10  # of vectors at once: well inside any L2 cache
+_LARGEST_PANEL_BYTES = 64 << 20  # beyond which memory counts for more than arithmetic
 _MAX_BLOCK = 1024
 
 
@@ -36,7 +37,7 @@ class CpuPlan(Plan):
 
     def row_piece(self, rows: int, length: int) -> int:
         # Not by the number of threads, so that results don't depend on it.
-        return 4 * PIECE if rows < 64 else length
+        return 4 * PIECE if rows < 64 or length > 64 * PIECE else length
 
     def pairwise(
         self, metric: str, p: float, queries: Slot, vectors: Slot, out: Slot, pairs: Slot | None = None
@@ -47,7 +48,7 @@ class CpuPlan(Plan):
                 self._short_product(queries, vectors, out, pairs)
                 return
             tasks, cells, _, arguments = self._tile(metric, p, queries, vectors, count=count)
-            self.launch(distances.pairwise, Grid(tasks), out, pairs, count, cells, *arguments, metric=metric)
+            self._launch_tiles(distances.pairwise, tasks, metric, out, pairs, count, cells, *arguments)
 
     def search(self, metric: str, p: float, queries: Slot, vectors: Slot, out: Slot, indices: Slot) -> None:
         if out.size:
@@ -56,9 +57,12 @@ class CpuPlan(Plan):
             # Each split fills heaps of its own, which is wasted work unless it has many more than k vectors.
             tasks, _, splits, arguments = self._tile(metric, p, queries, vectors, fewest_columns=256 * k)
             heaps = self.scratch("int64", splits * m * k)
-            self.launch(distances.search, Grid(tasks), heaps, k, *arguments, metric=metric)
+            self._launch_tiles(distances.search, tasks, metric, heaps, k, *arguments)
             grid, sign = self.grid(m, k, m * (256 * splits * k + places)), float(METRICS[metric].sign)
             self.launch(distances.finish_search, grid, heaps, out, indices, m, k, places, splits, sign)
+
+    def _launch_tiles(self, kernel: Callable[..., None], tasks: int, metric: str, *arguments: Argument) -> None:
+        self.launch(kernel, Grid(tasks), *arguments, metric=metric, keep_subnormals=METRICS[metric].needs_subnormals)
 
     def _short_product(self, a: Slot, columns: Slot, y: Slot, pairs: Slot) -> None:
         (m, k), n, count = a.shape, columns.shape[0], pairs.shape[0]
@@ -67,7 +71,7 @@ class CpuPlan(Plan):
         pieces = sharers * -(-strips // (sharers * (short_product.MOST_SUMS // m // MOST_LANES)))
         piece = MOST_LANES * -(-strips // pieces)
         tasks = min(threads, count * -(-n // piece))
-        sums = self.scratch("float32", tasks * short_product.MOST_SUMS)
+        sums = self.scratch("float32", tasks * short_product.ROOM)
         strides = self.strides(a)[0], self.strides(columns, column_major=True)[1]
         self.launch(short_product.multiply, Grid(tasks), a, columns, y, pairs, sums, count, m, k, n, *strides, piece)
 
@@ -92,10 +96,12 @@ class CpuPlan(Plan):
         strides = (self.strides(queries)[0], *self.strides(vectors, column_major=True))
         fewest = 1 if strides[2] == 1 else MOST_LANES // lanes  # memory is slow to give less of each component
         block = lanes * max(min(max(budget // (4 * panel_size), fewest), _MAX_BLOCK // lanes, panels), 1)
-        share = -(-((block + rows) * d * metric.feature_count + rows * block) // 32) * 32
         # Transposing doesn't pay when each vector is used once or twice, or when most lanes would be empty.
         by_pairs = strides[2] == 1 and ((m <= 4 and d >= 32 * m * m) or (4 * n <= lanes and d >= 32))
-        by_pairs &= metric.feature_count == 1  # a panel computes features once, and pairs would each time
+        # A panel computes features once, and pairs would each time.
+        by_pairs &= metric.feature_count == 1 or 4 * panel_size > _LARGEST_PANEL_BYTES
+        staged = 0 if by_pairs else (block + rows) * d * metric.feature_count
+        share = -(-(SUMS_ROOM + rows * block + staged) // 32) * 32
         workspace = self.scratch("float32", tasks * share)
         return (
             tasks,

@@ -1,5 +1,6 @@
 """Compiles a program for one instruction set."""
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from opgauge import DTYPES, Inputs
 from opgauge_iree.cpu import memory
 from opgauge_iree.cpu.isa import Isa
 from opgauge_iree.cpu.plan import CpuPlan
+from opgauge_iree.cpu.subnormals import keeping_subnormals
 from opgauge_iree.cpu.task import CpuTask
 from opgauge_iree.ir.builder import build_module, skeleton
 from opgauge_iree.ir.control import Variable, repeat_while
@@ -73,7 +75,10 @@ class CpuTarget(Target):
         formats = Formats("F16C" in self.isa.features or self.isa.architecture == "aarch64", has_short_nans=True)
 
         def body(parameters: list[Any], prologue: list[Any]) -> None:
-            block = Buffer(Value(parameters[1], "i64"), "int64", formats)
+            with keeping_subnormals(self.isa) if program.keeps_subnormals else contextlib.nullcontext():
+                take_tasks(Buffer(Value(parameters[1], "i64"), "int64", formats))
+
+        def take_tasks(block: Buffer) -> None:
             words = (memory.load(block + i) for i in itertools.count(1))
             count = next(words).to(INDEX)
             buffers = iter([Buffer(next(words), type, formats) for type in program.types if type in DTYPES])

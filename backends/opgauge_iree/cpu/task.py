@@ -1,5 +1,6 @@
 """A task on a CPU: whole strips in a tight loop, then one masked strip for the tail."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
 from opgauge_iree.cpu import memory
@@ -7,7 +8,7 @@ from opgauge_iree.cpu.byte_table import byte_table
 from opgauge_iree.cpu.isa import Isa
 from opgauge_iree.ir.control import Variable, branches, loop, when
 from opgauge_iree.ir.task import Buffer, Merge, Strip, Task
-from opgauge_iree.ir.values import INDEX, Operand, Value, as_value, constant, minimum, select, shuffle
+from opgauge_iree.ir.values import INDEX, Operand, Value, any_lane, as_value, constant, minimum, select, shuffle
 
 PIECE = 1 << 14
 MOST_LANES = 64
@@ -56,9 +57,12 @@ class CpuStrip(Strip):
 
 class CpuTask(Task):
     piece, most_lanes = PIECE, MOST_LANES
+    widest = "f64"
+    _is_compact = False
 
     def __init__(self, isa: Isa, id: Value, count: Value) -> None:
         self.isa, self.id, self.count = isa, id, count
+        self.fuses = "FMA3" in isa.features or isa.architecture == "aarch64"
         self.use_registers(4)  # enough independent sums to hide an addition's latency
 
     def use_registers(self, count: int, itemsize: int = 4) -> None:
@@ -68,6 +72,10 @@ class CpuTask(Task):
         return loop(total * self.id // self.count, total * (self.id + 1) // self.count)
 
     def strips(self, stop: Value, start: Value | int = 0) -> Iterator[Strip]:
+        if self._is_compact:
+            for position in loop(start, stop, self.lanes):
+                yield CpuStrip(position, self.lanes, minimum(stop - position, self.lanes))
+            return
         tail = (stop - start) % self.lanes
         for position in loop(start, stop - tail, self.lanes):
             yield CpuStrip(position, self.lanes, None)
@@ -89,6 +97,18 @@ class CpuTask(Task):
             self.lanes = usual if fits else max(usual // 4, 2)
             yield
         self.lanes = usual
+
+    @contextlib.contextmanager
+    def compactly(self) -> Iterator[None]:
+        usual = self.lanes
+        self.lanes = min(usual, self.isa.register_bytes // 4, 8)
+        self._is_compact = True
+        yield
+        self._is_compact = False
+        self.lanes = usual
+
+    def anywhere(self, condition: Value) -> Value:
+        return any_lane(condition)
 
     def varying(self, value: Operand, element: str = "f32") -> Value:
         return as_value(value, element, self.lanes)

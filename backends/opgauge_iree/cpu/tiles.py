@@ -4,17 +4,34 @@ A block of vectors is transposed into panels that stay in the cache, one vector 
 time then run over each panel with all their states in registers, so nothing is reduced across lanes.
 """
 
+import functools
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from opgauge_iree.cpu import memory
 from opgauge_iree.cpu.isa import Isa
+from opgauge_iree.cpu.slow_paths import BLOCK_DEPTH, Vectors, mend_row, set_sums_aside
 from opgauge_iree.cpu.task import CpuTask
 from opgauge_iree.ir.control import Variable, assign, branches, loop, when
+from opgauge_iree.ir.functions import is_finite
+from opgauge_iree.ir.summation import BLOCK_STEPS, in_blocks
 from opgauge_iree.ir.task import Buffer
-from opgauge_iree.ir.values import INDEX, Value, ceil_div, concatenate, from_elements, maximum, minimum, select, shuffle
-from opgauge_iree.kernels.metrics import Metric, Values
+from opgauge_iree.ir.values import (
+    INDEX,
+    Value,
+    ceil_div,
+    concatenate,
+    constant,
+    from_elements,
+    maximum,
+    minimum,
+    select,
+    shuffle,
+)
+from opgauge_iree.kernels.metrics import METRICS, Metric, Values, as_it_is
+from opgauge_iree.kernels.overflow import may_overflow
 
 
 def tile_shape(isa: Isa, metric: Metric) -> tuple[int, int]:
@@ -27,6 +44,7 @@ def tile_shape(isa: Isa, metric: Metric) -> tuple[int, int]:
     return max(spare // (wide * metric.states), 1), lanes
 
 
+SUMS_ROOM = 1024  # floats at the start of a workspace, for twice what the registers hold
 _ROWS_AHEAD = 16  # the processor predicts no stride that crosses pages
 
 Range = tuple[Value, Value]
@@ -45,7 +63,7 @@ class Tiling:
     """One task's part of the matrix of distances."""
 
     task: CpuTask
-    metric: Metric
+    metric_name: str
     workspace: Buffer
     p: Value
     queries: Buffer
@@ -59,13 +77,15 @@ class Tiling:
     per_step: ClassVar[int] = 1  # components
 
     def __post_init__(self) -> None:
+        self.metric = METRICS[self.metric_name]
+        self.may_overflow = may_overflow(self.metric_name, self.vectors)
         self.rows, self.lanes = tile_shape(self.task.isa, self.metric)
         self.task.lanes = self.lanes
-        self.stages_queries = self.queries.dtype != "float32" or self.metric.feature_count > 1
+        self.stages_queries = self.queries.dtype != "float32" or self.metric.features is not as_it_is
         self.splits_last_panel = self.metric.cost == 1  # more code to compile, for the one whose peers do better
-        self.panels = self.workspace
-        self.staged = self.workspace + self.block * self.d * self.metric.feature_count
-        self.spare = self.staged + self.rows * self.d * self.metric.feature_count  # room for one tile of distances
+        self.spare = self.workspace + SUMS_ROOM  # room for one tile of distances
+        self.panels = self.spare + self.rows * self.block
+        self.staged = self.panels + self.block * self.d * self.metric.feature_count
 
     def groups(self, rows: Range, columns: Range) -> Iterator[Group]:
         """Each few queries against each block of vectors."""
@@ -80,18 +100,42 @@ class Tiling:
 
     def measure(self, group: Group, out: Buffer, stride: Value) -> None:
         """The group's distances. Each query's go to a row of `out`."""
+        is_suspect = Variable(constant(0, "i1"))
         for is_staged in branches(self.by_pairs.equals(0)):
             if not is_staged:
                 self._measure_pairs(group, out, stride)
+                is_suspect.set(1)  # looking through the results afterwards costs less than a test for each pair
                 continue
             if self.stages_queries:
                 self._stage_queries(group.row, group.height)
             for fills_tile in branches(group.height * 3 > self.rows) if self.rows > 1 else [True]:
                 if fills_tile:  # a short group repeats its last query, which stores the same values again
-                    self._measure([minimum(group.height - 1, i) for i in range(self.rows)], group, out, stride)
+                    self._measure(
+                        [minimum(group.height - 1, i) for i in range(self.rows)], group, out, stride, is_suspect
+                    )
                 else:
                     for i in loop(0, group.height):
-                        self._measure([i], group, out, stride)
+                        self._measure([i], group, out, stride, is_suspect)
+        if self.may_overflow:
+            with when(is_suspect):
+                self._mend(group, out, stride)
+
+    def _watch(self, distances: Sequence[Value], is_suspect: Variable) -> None:
+        """A sum is finite only if all of its terms are, so one test serves a whole tile."""
+        if self.may_overflow:
+            width = self.task.isa.register_bytes // 4
+            total = functools.reduce(operator.add, distances)
+            while total.lanes > width:
+                half = total.lanes // 2
+                total = total.part(0, half) + total.part(half, half)
+            is_suspect.set(is_suspect | self.task.anywhere(~is_finite(total)))
+
+    def _mend(self, group: Group, out: Buffer, stride: Value) -> None:
+        first = self.vectors + group.column * self.vector_stride
+        vectors = Vectors(first, group.width, self.d, self.vector_stride, self.component_stride)
+        for i in loop(0, group.height):
+            query = self.queries + (group.row + i) * self.query_stride
+            mend_row(self.task, self.metric_name, self.p, query, vectors, out + i * stride)
 
     def _measure_pairs(self, group: Group, out: Buffer, stride: Value) -> None:
         """One pair at a time, with the lanes along its components."""
@@ -102,13 +146,13 @@ class Tiling:
             for i in loop(0, group.height):
                 query = self.queries + (group.row + i) * self.query_stride
                 state = [Variable(task.varying(0)) for _ in range(metric.states)]
-                for strip in task.strips(self.d):
-                    a, b = metric.features(strip.load(query)), metric.features(strip.load(vector))
-                    assign(state, metric.step(state, a, b, self.p))
+                for start, stop in in_blocks(task, state if metric.is_sum else [], self.d, BLOCK_STEPS * task.lanes):
+                    for strip in task.strips(stop, start):
+                        assign(state, self._lone_step(state, strip.load(query), strip.load(vector)))
                 task.write(out + (i * stride + j), metric.final(task.reduce(state, metric.merge)))
         task.lanes = self.lanes
 
-    def _measure(self, rows: Sequence[Value], group: Group, out: Buffer, stride: Value) -> None:
+    def _measure(self, rows: Sequence[Value], group: Group, out: Buffer, stride: Value, is_suspect: Variable) -> None:
         metric, d = self.metric, self.d
         features, width = range(metric.feature_count), group.width
         upcoming = self.vectors + (group.column + self.block) * self.vector_stride
@@ -119,7 +163,7 @@ class Tiling:
             for row in rows:  # its stores are far apart, and each would wait for its cache line
                 self.task.prefetch(out + (row * stride + start + lanes - 1))
             ahead = Variable(start * d * group.fetches)
-            for k in loop(0, ceil_div(d, self.per_step)):
+            for k in self._steps([part for state in states for part in state]):
                 for _ in range(self.per_step):
                     self.task.prefetch(upcoming + ahead)
                     ahead += lanes * group.fetches
@@ -131,9 +175,35 @@ class Tiling:
             for is_whole in branches(width - start >= lanes):
                 for row, value in zip(rows, values, strict=True):
                     memory.store(out + (row * stride + start), out.narrow(value), None if is_whole else width - start)
+            self._watch(values, is_suspect)
+
+    def _steps(self, sums: Sequence[Variable]) -> Iterator[Value]:
+        """Each step along the components. The sums fill the registers, so long ones are set aside in memory."""
+        count = ceil_div(self.d, self.per_step)
+        if not self.metric.is_sum:
+            yield from loop(0, count)
+            return
+        lanes = sums[0].lanes
+        size = len(sums) * lanes
+        places = [self.workspace + at for at in range(0, size, lanes)]
+        for start in loop(0, count, BLOCK_DEPTH):
+            stop = minimum(start + BLOCK_DEPTH, count)
+            yield from loop(start, stop)
+            with when(count > BLOCK_DEPTH):
+                for place, part in zip(places, sums, strict=True):
+                    memory.store(place, part)
+                totals = self.workspace + size
+                set_sums_aside(self.task, self.workspace, totals, size, start.equals(0), stop.equals(count))
+                assign(sums, [memory.load(place, lanes) for place in places])
 
     def _step(self, state: Values, a: Values, b: Values) -> Values:
         return self.metric.step(state, a, b, self.p)
+
+    def _lone_step(self, state: Values, a: Value, b: Value) -> Values:
+        metric = self.metric
+        if metric.lone_step:
+            return metric.lone_step(state, a, b)
+        return metric.step(state, metric.features(a), metric.features(b), self.p)
 
     def _put(self, vector: Value, k: Value, components: Value) -> None:
         """Component k of some vectors. Each vector's components come in order, though some may come again."""

@@ -108,6 +108,19 @@ class GpuTask(Task):
         memory.barrier()  # before the next item overwrites it
         return result
 
+    def anywhere(self, condition: Value) -> Value:
+        """In the whole workgroup, since a branch with a barrier in it must be taken by every team."""
+        flag = self.shared("int32", 1)
+        with when(self.thread.equals(0)):
+            memory.store(flag, as_value(0, "i32"))
+        memory.barrier()
+        with when(condition):
+            memory.fetch_and_add(flag, 1)
+        memory.barrier()
+        holds = memory.load(flag) > 0
+        memory.barrier()  # before the next item clears it
+        return holds
+
     def read(self, buffer: Buffer) -> Value:
         return memory.load(buffer)
 

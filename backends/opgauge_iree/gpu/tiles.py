@@ -7,10 +7,12 @@ memory, and each thread keeps 4 by 4 states in registers.
 from opgauge_iree.gpu import memory
 from opgauge_iree.gpu.task import THREADS, GpuTask
 from opgauge_iree.ir.control import Variable, assign, loop, when
+from opgauge_iree.ir.functions import is_finite
 from opgauge_iree.ir.task import Buffer
 from opgauge_iree.ir.values import INDEX, Value, as_value, ceil_div, minimum, select
 from opgauge_iree.kernels.matmul import pair_of
 from opgauge_iree.kernels.metrics import METRICS, Metric
+from opgauge_iree.kernels.overflow import may_overflow, remeasured
 
 ROWS, COLUMNS = 32, 64
 _DEPTH, _EACH = 16, 4
@@ -88,11 +90,34 @@ def distance_tiles(
                             for other, state in zip(others, row_states, strict=True):
                                 assign(state, rule.step(state, own, other, p))
             memory.barrier()
+        checksum = Variable(task.varying(0))  # which is finite only if all of this thread's distances are
         for row, row_states in zip(rows, states, strict=True):
             values = [rule.final(state) for state in row_states]
             for column, value in zip(columns, values, strict=True):
                 with when((row < m - top) & (column < n - start)):
                     memory.store(out + ((matrix * m + top + row) * n + start + column), value)
+                    checksum += value
+        if may_overflow(metric, vectors):
+            with when(~is_finite(checksum)):
+                for each in loop(0, _EACH * _EACH):
+                    row = top + rows[0] + each // _EACH * (ROWS // _EACH)
+                    column = start + columns[0] + each % _EACH * _ACROSS
+                    query = these + (first_query + row) * query_stride
+                    vector = those + (first_vector + column) * vector_stride
+                    with when((row < m) & (column < n)):
+                        place = out + ((matrix * m + row) * n + column)
+                        memory.store(
+                            place, _mended(task, metric, memory.load(place), query, vector, component_stride, d, p)
+                        )
+
+
+def _mended(
+    task: GpuTask, metric: str, distance: Value, query: Buffer, vector: Buffer, stride: Value, d: Value, p: Value
+) -> Value:
+    """One thread's distance, measured again unless it is finite. The vector's components are `stride` apart."""
+    return remeasured(
+        task, metric, distance, lambda k: (memory.load(query + k), memory.load(vector + k * stride)), d, p
+    )
 
 
 def small_products(
@@ -108,4 +133,6 @@ def small_products(
             product = Variable(task.varying(0))
             for i in loop(0, k):
                 product += memory.load(row + i) * memory.load(column + i * n)
+            if may_overflow("inner_product", a):
+                product.set(_mended(task, "inner_product", product, row, column, n, k, task.varying(0)))
             memory.store(out + at, product)

@@ -2,7 +2,7 @@
 
 import math
 
-from opgauge_iree.ir.values import Value, maximum, minimum, polynomial, select
+from opgauge_iree.ir.values import Operand, Value, maximum, minimum, polynomial, select
 
 # Minimax fits: log2(1 + f) / f on [√½ − 1, √2 − 1], to 4.9e-8 of the logarithm;
 # and (2^r − 1) / r on [0, 1], to a relative 8.3e-8 of the power.
@@ -21,25 +21,26 @@ def is_nan(x: Value) -> Value:
     return (x.bitcast("i32") & 0x7FFFFFFF) > _INFINITY_BITS
 
 
-def log2(x: Value) -> Value:
-    """For positive finite x. At 0 it is −127, so that 0·log2(0) is 0."""
-    bits = x.bitcast("i32")
-    exponent = (bits - _SQRT_HALF_BITS).shift_right_signed(23)
-    fraction = (bits - (exponent << 23)).bitcast("f32") - 1
+def log2(x: Value, shift: Operand = 0) -> Value:
+    """Of x / 2^shift, for positive normal x. At 0 it is finite, so that 0·log2(0) is 0."""
+    bits = x.bitcast("i32") - (shift * 2**23 + _SQRT_HALF_BITS)
+    exponent = bits.shift_right_signed(23)
+    fraction = ((bits & 0x7FFFFF) + _SQRT_HALF_BITS).bitcast("f32") - 1
     return polynomial(fraction, _LOG2) * fraction + exponent.to("f32", signed=True)
 
 
 def exp2(x: Value) -> Value:
-    """For x that isn't NaN. Subnormal results are 0."""
+    """For x that isn't NaN. A subnormal result may be any smaller one."""
     x = minimum(maximum(x, -127), 128)
     whole = x.apply("math.floor")
-    return polynomial(x - whole, (1, *_EXP2)) * ((whole.to("i32", signed=True) + 127) << 23).bitcast("f32")
+    fraction = polynomial(x - whole, (1, *_EXP2))
+    return (fraction.bitcast("i32") + (whole.to("i32", signed=True) << 23)).bitcast("f32")
 
 
-def power(x: Value, p: Value) -> Value:
-    """x^p for x ≥ 0 and p > 0. Zero, infinity and NaN are their own powers."""
+def power(x: Value, p: Value, shift: Operand) -> Value:
+    """(x / 2^shift)^p for x ≥ 0 and p > 0. Zero, infinity and NaN are their own powers."""
     ordinary = (x.bitcast("i32") - 1).below_unsigned(_INFINITY_BITS - 1)
-    return select(ordinary, exp2(p * log2(x)), x)
+    return select(ordinary, exp2(p * log2(x, shift)), x)
 
 
 def log(x: Value) -> Value:

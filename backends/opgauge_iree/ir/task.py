@@ -5,8 +5,10 @@ are vector registers; on a GPU a task is a workgroup and its lanes are threads. 
 all lanes (uniform) or has one element for each.
 """
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -105,6 +107,8 @@ class Task(ABC):
     piece: int  # how many elements of a long row make one item of work
     lanes: int  # on a GPU, at most
     most_lanes: int  # with the usual registers, on any instruction set
+    fuses = True  # whether a·b + c is one instruction, whose product can't overflow on its own
+    widest = "f32"  # the widest floats that every device of the target has
 
     def use_registers(self, count: int, itemsize: int = 4) -> None:  # noqa: B027 - a GPU has no such choice
         """How wide a CPU's lanes should be."""
@@ -143,6 +147,14 @@ class Task(ABC):
     @abstractmethod
     def byte_table(self, table: Buffer) -> Callable[[Value], Value]:
         """A function that looks bytes up in a table of 256."""
+
+    @abstractmethod
+    def anywhere(self, condition: Value) -> Value:
+        """Whether it holds in any lane that works in step with this one, so that all can take a branch together."""
+
+    def compactly(self) -> AbstractContextManager[None]:
+        """For a path that is seldom taken: strips make little code, rather than fast code."""
+        return contextlib.nullcontext()
 
     def as_written(self, value: Value) -> Value:
         """Keep a float from being rearranged into the arithmetic that follows."""

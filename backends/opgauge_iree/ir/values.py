@@ -159,6 +159,10 @@ def select(condition: Value, if_true: Operand, if_false: Operand) -> Value:
     return emit("arith.select", [condition.splat(lanes), a.splat(lanes), b.splat(lanes)], a.element, lanes)
 
 
+def any_lane(condition: Value) -> Value:
+    return emit("llvm.bitcast", [condition], f"i{condition.lanes}").differs(0) if condition.lanes else condition
+
+
 def minimum(a: Value, b: Operand) -> Value:
     """`b` if either is NaN, which makes it one instruction."""
     return select(a < b, a, b)

@@ -1,12 +1,15 @@
 """Walks along one axis of an array, so that a kernel is written once for rows and for columns."""
 
+import contextlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from opgauge_iree.ir.control import loop
+from opgauge_iree.ir.control import Variable, loop
+from opgauge_iree.ir.summation import BLOCK_STEPS, in_blocks
 from opgauge_iree.ir.task import Buffer, Strip, Task
 from opgauge_iree.ir.values import Operand, Value, minimum
 from opgauge_iree.plan import Grid, Plan, Slot
@@ -48,6 +51,14 @@ class Walk(ABC):
     def once(self) -> Iterator[Step]:
         """Every element once."""
 
+    @abstractmethod
+    def adding_to(self, total: Variable) -> Iterator[Step]:
+        """Every element once, for a body that adds to `total`. The sum's error doesn't grow with the axis."""
+
+    def compactly(self) -> AbstractContextManager[None]:
+        """As in `Task`."""
+        return contextlib.nullcontext()
+
     def covering(self) -> Iterator[Step]:
         """For the last pass, which may meet an element twice."""
         return self.once()
@@ -75,6 +86,16 @@ class _Row(Walk):
     def once(self) -> Iterator[Step]:
         return map(self._step, self.task.strips(self.n))
 
+    def adding_to(self, total: Variable) -> Iterator[Step]:
+        if self.is_short or total.element == "f64":
+            yield from self.once()
+            return
+        for start, stop in in_blocks(self.task, [total], self.n, BLOCK_STEPS * self.task.lanes):
+            yield from map(self._step, self.task.strips(stop, start))
+
+    def compactly(self) -> AbstractContextManager[None]:
+        return self.task.compactly()
+
     def covering(self) -> Iterator[Step]:
         return map(self._step, self.task.covering(self.n))
 
@@ -94,8 +115,18 @@ class _Columns(Walk):
     inner: Value
 
     def once(self) -> Iterator[Step]:
+        return self._steps(0, self.n)
+
+    def adding_to(self, total: Variable) -> Iterator[Step]:
+        if total.element == "f64":
+            yield from self.once()
+            return
+        for start, stop in in_blocks(self.task, [total], self.n, BLOCK_STEPS):
+            yield from self._steps(start, stop)
+
+    def _steps(self, start: Value | int, stop: Value) -> Iterator[Step]:
         width = minimum(self.inner, self.task.most_lanes)
-        for i in loop(0, self.n):
+        for i in loop(start, stop):
             in_memo = (self.task.id * self.n + i) * width - self.strip.start
             yield Step(self.strip, self.first + i * self.inner, None, in_memo, self.task.lanes)
 
@@ -107,11 +138,17 @@ def walks(task: Task, count: Value, n: Value, inner: Value | None, piece: Value 
             for strip in task.covering(stop, start):
                 yield _Columns(task, strip, slab * n * inner, n, inner)
         return
+    for _, walk in row_walks(task, count, n, inner):
+        yield walk
+
+
+def row_walks(task: Task, count: Value, n: Value, inner: Value | None = None) -> Iterator[tuple[Value, Walk]]:
+    """This task's share of some rows, each with its number."""
     task.use_registers(4 if inner is None else 1)
     usual = task.lanes
     for row in task.rows(count, n):
         first = row * n if inner is None else row // inner * inner * n + row % inner
-        yield _Row(task, first, n, inner, task.lanes < usual)
+        yield row, _Row(task, first, n, inner, task.lanes < usual)
 
 
 class Axis:

@@ -16,7 +16,8 @@ def matmul(plan: Plan, a: Slot, b: Slot, y: Slot) -> None:
     (*a_stack, m, k), (*b_stack, _, n) = a.shape, b.shape
     rows, columns = a, replace(b, shape=(n, k), strides=b.strides[::-1])
     if a_stack or b_stack:
-        plan.check_layouts()
+        if plan.unreadable:  # stacks must be dense, so the call is planned again with copies
+            return
         if math.prod(b_stack) == 1:  # one b for all, so the stack is one tall matrix
             m, a_stack, b_stack = m * math.prod(a_stack), [], []
         rows, columns = replace(a, shape=(m, k), strides=(k, 1)), replace(columns, strides=(1, n))

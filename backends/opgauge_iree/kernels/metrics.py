@@ -3,11 +3,17 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from opgauge_iree.ir.functions import log2, power
+from opgauge_iree.ir.functions import is_finite, log2, power
 from opgauge_iree.ir.values import Value, maximum, select
 
 Values = Sequence[Value]
+GAP_SHIFT = 24  # times 2^24, any gap between two floats is 0 or normal
+
+
+def as_it_is(x: Value) -> Values:
+    return [x]
 
 
 @dataclass(frozen=True)
@@ -15,7 +21,8 @@ class Metric:
     """A state starts as `states` zeros, takes a `step` for each pair of components, and has a `final` value.
 
     A step gets the `features` of both components, which a tile computes only once, and the attribute p.
-    A pair of zeros leaves the state as it is, so tiles may be padded with them.
+    A pair of zeros leaves the state as it is, so tiles may be padded with them. A state that overflows must
+    never end in a finite value, since that is how `overflow` finds its pairs.
     """
 
     step: Callable[[Values, Values, Values, Value], Values]
@@ -23,22 +30,44 @@ class Metric:
     states: int = 1
     merge: Callable[[Values, Values], Values] = lambda s, t: [a + b for a, b in zip(s, t, strict=True)]
     final: Callable[[Values], Value] = lambda state: state[0]
-    features: Callable[[Value], Values] = lambda x: [x]
+    features: Callable[[Value], Values] = as_it_is
     feature_count: int = 1
+    lone_step: Callable[[Values, Value, Value], Values] | None = None  # cheaper, where no features would be reused
     sign: int = 1  # the factor that makes the best value the smallest
+    is_sum: bool = True  # whether each state is a sum of terms
+    needs_subnormals: bool = False  # whether a subnormal on the way can decide a normal result
 
 
-def _sum_of(term: Callable[[Value, Value, Value], Value], cost: int, sign: int = 1) -> Metric:
-    return Metric(lambda state, a, b, p: [state[0] + term(a[0], b[0], p)], cost, sign=sign)
+def _sum_of(term: Callable[[Value, Value, Value], Value], cost: int, **traits: Any) -> Metric:
+    return Metric(lambda state, a, b, p: [state[0] + term(a[0], b[0], p)], cost, **traits)
 
 
 def _square(x: Value) -> Value:
     return x * x
 
 
-def _canberra(a: Value, b: Value, p: Value) -> Value:
+def _lp(a: Value, b: Value, p: Value) -> Value:
+    return power(abs(b * 2.0**GAP_SHIFT - a * 2.0**GAP_SHIFT), p, GAP_SHIFT)
+
+
+def _larger_size(a: Value, b: Value) -> Value:
+    """As integers, floats without a sign keep their order, and a NaN is the largest."""
+    return maximum(a.bitcast("i32"), b.bitcast("i32")).bitcast("f32")
+
+
+def canberra_term(a: Value, b: Value) -> Value:
     size = abs(a) + abs(b)
     return abs(a - b) / select(size.equals(0), 1, size)
+
+
+def _nan_if_huge(x: Value) -> Values:
+    """A divisor that overflows would give a quotient of 0, which nobody could tell from a right one."""
+    return [select(abs(x) < 2.0**127, x, math.nan)]
+
+
+def _lone_canberra(state: Values, a: Value, b: Value) -> Values:
+    """An infinite divisor times 0 makes the NaN."""
+    return [state[0] + (canberra_term(a, b) + (abs(a) + abs(b)) * 0)]
 
 
 def _jensen_shannon(state: Values, a: Values, b: Values, p: Value) -> Values:
@@ -51,16 +80,26 @@ METRICS = {
     "inner_product": _sum_of(lambda a, b, p: a * b, cost=1, sign=-1),
     "l1": _sum_of(lambda a, b, p: abs(a - b), cost=3),
     "l2": _sum_of(lambda a, b, p: _square(a - b), cost=2),
-    "lp": _sum_of(lambda a, b, p: power(abs(a - b), p), cost=32),
+    "lp": _sum_of(_lp, cost=32, needs_subnormals=True),
     "linf": Metric(
-        lambda state, a, b, p: [maximum(state[0], abs(a[0] - b[0]))], cost=3, merge=lambda s, t: [maximum(s[0], t[0])]
+        lambda state, a, b, p: [_larger_size(state[0], abs(a[0] - b[0]))],
+        cost=3,
+        merge=lambda s, t: [_larger_size(s[0], t[0])],
+        is_sum=False,
     ),
-    "canberra": _sum_of(_canberra, cost=8),
+    "canberra": _sum_of(
+        lambda a, b, p: canberra_term(a, b),
+        cost=8,
+        features=_nan_if_huge,
+        lone_step=_lone_canberra,
+        needs_subnormals=True,
+    ),
     "bray_curtis": Metric(
         lambda state, a, b, p: [state[0] + abs(a[0] - b[0]), state[1] + abs(a[0] + b[0])],
         cost=6,
         states=2,
-        final=lambda state: state[0] / state[1],
+        final=lambda state: select(is_finite(state[1]), state[0] / state[1], math.nan),
+        needs_subnormals=True,
     ),
     "jensen_shannon": Metric(
         _jensen_shannon,
@@ -69,5 +108,6 @@ METRICS = {
         final=lambda state: select(state[0] < 0, 0, state[0] * math.log(2)),
         features=lambda x: [x, x * log2(x)],
         feature_count=2,
+        needs_subnormals=True,
     ),
 }

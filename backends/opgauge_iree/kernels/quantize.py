@@ -39,16 +39,15 @@ def dequantize(
     low = bf16(range_min)
     step = bf16(bf16(bf16(range_max) - low) / bf16(2.0**bits - 1))
     batch, n = [size for size in packed.shape[:-1] if size != 1], packed.shape[-1]
+    launch = functools.partial(plan.launch, bits=bits, keep_subnormals=True)  # a subnormal step has normal multiples
     if not (transpose_output and batch):
-        plan.launch(
-            _dequantize, plan.elementwise_grid(1, packed.size, 4), packed, y, 1, packed.size, step, low, bits=bits
-        )
+        launch(_dequantize, plan.elementwise_grid(1, packed.size, 4), packed, y, 1, packed.size, step, low)
     elif y.size:
         rows, blocks = math.prod(batch), -(-n // _WORDS_PER_ITEM)
         piece = plan.column_piece
         sizes = plan.constant(np.array(batch, np.int32))
         grid = plan.grid(blocks * -(-rows // piece), min(rows, piece), 2 * y.size)
-        plan.launch(_dequantize_reversed, grid, packed, y, sizes, len(batch), rows, n, piece, step, low, bits=bits)
+        launch(_dequantize_reversed, grid, packed, y, sizes, len(batch), rows, n, piece, step, low)
 
 
 def _codes(word: Value, bits: int) -> list[Value]:

@@ -38,7 +38,7 @@ def _term(task: Task, step: Step, x: Buffer, largest: Value) -> Value:
 def _sum(task: Task, walk: Walk, x: Buffer, y: Buffer, largest: Value, memo: Buffer | None) -> Value:
     """This pass is all arithmetic, so it also fetches what the next two need."""
     total = Variable(task.varying(0))
-    for step in walk.once():
+    for step in walk.adding_to(total):
         task.prefetch(step.place(y))
         task.prefetch(step.place(x, upcoming=True))
         total += walk.keep(step, term := _term(task, step, x, largest), 0)
