@@ -140,7 +140,9 @@ class Tiling:
     def _measure_pairs(self, group: Group, out: Buffer, stride: Value) -> None:
         """One pair at a time, with the lanes along its components."""
         metric, task = self.metric, self.task
-        task.use_registers(4 if metric.cost <= 3 else 2)
+        # More registers hide the latency of a sum, and that of lp's long chain where there is room for its constants.
+        has_long_chain = self.metric_name == "lp" and task.isa.registers > 16
+        task.use_registers(4 if metric.cost <= 3 or has_long_chain else 2)
         for j in loop(0, group.width):
             vector = self.vectors + (group.column + j) * self.vector_stride
             for i in loop(0, group.height):
