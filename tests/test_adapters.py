@@ -70,6 +70,8 @@ def test_strides_and_a_status_result(project):
     project.write("lib.yaml", MAPPING)
     assert statuses(project.run("-b", "lib.yaml")).keys() == {"pass"}
     project.write("lib.yaml", MAPPING.replace("size_t y_stride", "size_t channels"))
+    assert "moved to fit its contract: another layout" in project.run("-b", "lib.yaml", "-k", "strides")["text"]
+    project.write("lib.yaml", MAPPING.replace("size_t y_stride", "size_t y_stride - (y_stride > channels)"))
     assert "wrote between the rows of y" in project.run("-b", "lib.yaml", "-k", "strides", status=1)["text"]
     for old, new, message in [
         ("symbol: sigmoid", "symbol: sigmoyd", "lib.yaml:5: symbol: sigmoid.so has no 'sigmoyd'"),
@@ -116,10 +118,11 @@ def test_guards_follow_tensors_to_a_device(fault, kind):
             return self
 
     op = operations()["l2_normalize"]
-    trial = make_data(op, next(case for case in cases_of(op) if case.id.endswith("n:17/outer:128/bfloat16")), 0)
-    executor = KernelCaller(Copying("copying", {"l2_normalize": l2_normalize}, "cpu"))
-    executor.learn(op)
-    found = CaseJudge(op, trial).verdict(executor.exercise(op.name, trial)).fault
+    case = next(case for case in cases_of(op) if case.id.endswith("n:17/outer:128/bfloat16"))
+    judge = CaseJudge(op, make_data(op, case, 0))
+    caller = KernelCaller(Copying("copying", {"l2_normalize": l2_normalize}, "cpu"), is_in_process=True)
+    [contract] = caller.learn(op)
+    found = judge.verdict(list(caller.perform(judge.record(contract))), contract).fault
     assert (found and found.kind) == kind
 
 

@@ -24,7 +24,7 @@ def bound(value, dtype="float32", reference=None, signed_zeros=False, **constant
 def conforms(got, *arguments, **keywords):
     limits = bound(*arguments, **keywords)
     with np.errstate(all="ignore"):
-        return limits.shares(np.array([got], limits.dtype))[0][0] <= 1
+        return limits.shares(np.array([got], limits.dtype))[0] <= 1
 
 
 @given(st.floats(1e-30, 6e4), st.sampled_from(NARROW))

@@ -8,6 +8,7 @@ import pytest
 from opgauge.report.junit import render_junit
 from opgauge.report.summary import Summary
 from opgauge.run.plan import Request, RunPlan
+from opgauge.run.results import Finding, Outcome
 
 
 @pytest.fixture(scope="module")
@@ -17,7 +18,15 @@ def run():
 
 
 def rendered(plan, results):
-    return ElementTree.fromstring(render_junit(Summary(plan, results, 0)))
+    is_cut = len(results) < plan.size
+    outcome = Outcome(
+        environment=plan.environment() | {"interrupted": is_cut},
+        results=results,
+        findings=[Finding("numpy", "exp", r.kind, [r.case], r.case) for r in results if r.status == "fail"],
+        notices=["interrupted"] * is_cut,
+        unjudged=[] if is_cut else plan.unjudged(results),
+    )
+    return ElementTree.fromstring(render_junit(Summary(outcome)))
 
 
 def totals(root):

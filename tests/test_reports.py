@@ -27,13 +27,13 @@ OFF_AT_9 = REFERENCE.replace("return x", "return (x + (x.shape[1] == 9))")
         ("bfloat16_chopped", ["only where dtype is bfloat16", "rounding is biased toward zero", ", allowed "]),
         ("clamp_hides_nan", ["NaN is lost", "x is normal(nan=…)"]),
         ("bias_needs_scale", ["only where scale is absent"]),
-        ("one_pass_for_long_rows", ["n is 4099", "batch=1, n=2049"]),
+        ("one_pass_for_long_rows", ["x is normal(mean=…) and n > ", "batch=1, n=2049"]),
         ("centres_in_place", ["changed its input x", "dtype is float32"]),
         ("zero_log_zero", ["metric is jensen_shannon", "NaN where a number belongs", "m=1, d=1, n=1"]),
         ("sign_extension", ["dtype is int16 or int8", "n=2"]),
         ("ors_into_output", ["never written", "differs between calls"]),
         ("rows_padded_to_16", ["wrote between the rows of y", "layout is strided"]),
-        ("subnormal_scale_accepted", ["only in refuse_scales", "must raise ValueError"]),
+        ("subnormal_scale_refusal", ["only in refuse_scales", "must raise ValueError"]),
     ],
 )
 def test_one_fault_takes_one_screen_and_replays(project, variant, said):

@@ -133,6 +133,9 @@ class IreeBackend(opgauge.Backend, ABC):
     def supports(self, op: Operation) -> bool:
         return is_built_in(op) and op.name in PLANNERS
 
+    def contract(self, op: Operation) -> opgauge.Contract:
+        return opgauge.Contract(precision="accurate")
+
     def prepare(self, op: Operation, dtypes: Mapping[str, DType], attributes: Attributes) -> Kernel:
         return IreeKernel(self.opened, op, attributes, self.on_host)
 

@@ -10,7 +10,7 @@ from typing import Any
 import iree.runtime as rt
 import numpy as np
 
-from opgauge import Array, Attributes, Backend, DType, Inputs, Kernel, Operation, SetupError
+from opgauge import Array, Attributes, Backend, Contract, DType, Inputs, Kernel, Operation, SetupError
 from opgauge_iree import cache
 from opgauge_iree.backend import IreeBackend
 from opgauge_iree.gpu.foreign import compile_foreign
@@ -41,9 +41,10 @@ class MlirFile(Backend):
                 self._binary(function)  # so that a compile error is reported once, before any case
         return bool(functions)
 
-    def kernel_names(self) -> Mapping[str, None]:
+    def kernel_names(self) -> Mapping[str, Any]:
         """The operations that its functions are named after, so that a misspelt one gets a hint."""
-        return dict.fromkeys(function.op for function in self.source.functions if not function.is_called)
+        named = dict.fromkeys(function.op for function in self.source.functions if not function.is_called)
+        return named | dict(super().kernel_names())
 
     def prepare(self, op: Operation, dtypes: Mapping[str, DType], attributes: Attributes) -> Kernel:
         functions = self._choices_for(op).matching(dtypes, attributes)
@@ -51,8 +52,11 @@ class MlirFile(Backend):
 
     def _choices_for(self, op: Operation) -> Choices:
         if op not in self._choices:
-            self._choices[op] = Choices(self.source, op)
+            self._choices[op] = Choices(self.source, op, self._outputs(op))
         return self._choices[op]
+
+    def _outputs(self, op: Operation) -> Sequence[str]:
+        return self.declared_contracts.get(op.name, Contract()).output_names(op)
 
     def _load(self, function: Function) -> tuple[Runtime, Invoke]:
         with setting_up:
@@ -100,8 +104,9 @@ class _MlirKernel(Kernel):
         arrays = [array for array in inputs if array is not None]
         function = self._fitting(arrays)
         runtime, invoke = self.load(function)
-        for tensor, array in zip((*self.op.inputs, *self.op.outputs), (*inputs, *out), strict=True):
-            runtime.check_size(tensor.name, 0 if array is None else array.nbytes)
+        names = [*(tensor.name for tensor in self.op.inputs), *["an output"] * len(out)]
+        for name, array in zip(names, (*inputs, *out), strict=True):
+            runtime.check_size(name, 0 if array is None else array.nbytes)
         numbers = Variant.of(self.op, (), self.attributes).numbers
         values: list[Any] = [*arrays, *(self.attributes[name] for name in numbers)]
         arguments = rt.VmVariantList(len(function.parameters))

@@ -163,9 +163,10 @@ def _variants(op: Operation) -> list[Variant]:
 class Choices:
     """A file's functions for one operation. SetupError if any of them could never be chosen."""
 
-    def __init__(self, source: Source, op: Operation) -> None:
+    def __init__(self, source: Source, op: Operation, outputs: Sequence[str]) -> None:
         self.path = source.path
         self.op = op
+        self.outputs = outputs
         self.functions: list[Function] = []
         self._variants = _variants(op)
         self._known_tags = {
@@ -200,9 +201,7 @@ class Choices:
         return needed <= telling <= needed | allowed
 
     def _takes(self, function: Function, variant: Variant) -> bool:
-        has_outputs = len(function.results) == len(self.op.outputs) and all(
-            t.shape is not None for t in function.results
-        )
+        has_outputs = len(function.results) == len(self.outputs) and all(t.shape is not None for t in function.results)
         return has_outputs and len(function.parameters) == len(variant.inputs) + len(variant.numbers)
 
     def _absences(self, variant: Variant) -> set[str]:
@@ -229,7 +228,7 @@ class Choices:
                 return f"is ambiguous; name it {self._name_for(one)} or {self._name_for(other)}"
         if not (variant := next((each for each in variants if self._takes(function, each)), None)):
             takes = ", ".join([*variants[0].inputs, *variants[0].numbers])
-            return f"must take ({takes}) and return ({', '.join(output.name for output in self.op.outputs)})"
+            return f"must take ({takes}) and return ({', '.join(self.outputs)})"
         if not any(function.holds(dtypes) for dtypes in self._dtypes(variant)):
             allowed = " or ".join(f"({', '.join(dtype.name for dtype in dtypes)})" for dtypes in self._dtypes(variant))
             return f"must take ({', '.join(variant.inputs)}) as ranked tensors of {allowed}"

@@ -8,8 +8,9 @@ import math
 
 import numpy as np
 
+import opgauge
 from opgauge import Array, Reference
-from opgauge_numpy import FLUSH
+from opgauge_numpy import FLUSH, formulas
 
 _EXP_ENDS = 104  # e^−104 rounds to 0
 _SIGMOID_ENDS = 18  # sigmoid(18) rounds to 1
@@ -21,29 +22,34 @@ def exp_roundings(x: Array) -> Array:
     return np.asarray(6 + 4 * np.minimum(np.abs(x), _EXP_ENDS))
 
 
+@opgauge.formulas(accurate=formulas.exp)
 def exp(x: Array) -> Reference:
     y = np.exp(x)
     return Reference(y, exp_roundings(x) * y)
 
 
+@opgauge.formulas(accurate=formulas.tanh)
 def tanh(x: Array) -> Reference:
     """TOSA: 4·(3 + 2|x|) steps of |y|, and at least half a step of 1."""
     y = np.tanh(x)
     return Reference(y, np.maximum((24 + 16 * np.minimum(np.abs(x), _TANH_ENDS)) * np.abs(y), 1))
 
 
+@opgauge.formulas(accurate=formulas.sigmoid, fast=formulas.sigmoid_by_tanh)
 def sigmoid(x: Array) -> Reference:
     """TOSA: 2·(1 + |x|) steps of y."""
     y = 1 / (1 + np.exp(-x))
     return Reference(y, (4 + 4 * np.abs(np.clip(x, -_EXP_ENDS, _SIGMOID_ENDS))) * y)
 
 
+@opgauge.formulas(accurate=formulas.silu, fast=formulas.silu_by_tanh)
 def silu(x: Array) -> Reference:
     """The sigmoid's limit and one product. The sigmoid may be flushed before that, while it isn't 0 anyway."""
     gate = sigmoid(x)
     return _gated(x, gate.value, gate.slack + gate.value, FLUSH * np.clip(-x, 0, _EXP_ENDS))
 
 
+@opgauge.formulas(accurate=formulas.gelu, standard=formulas.gelu_as_defined)
 def gelu(x: Array, *, approximate: str) -> Reference:
     return _gelu_by_tanh(x) if approximate == "tanh" else _gelu_by_erf(x)
 

@@ -24,12 +24,16 @@ class NumpyBackend(opgauge.Backend):
     name = "numpy"
     default = True
     worth_timing = False
+    is_reference = True
 
     def device(self) -> str:
         return f"NumPy {np.__version__}, the references in float64"
 
     def supports(self, op: Operation) -> bool:
         return True
+
+    def contract(self, op: Operation) -> opgauge.Contract:
+        return opgauge.Contract(precision="accurate")
 
     def prepare(self, op: Operation, dtypes: Mapping[str, DType], attributes: Attributes) -> opgauge.Kernel:
         return RoundedReference(op, attributes)

@@ -4,7 +4,9 @@ import math
 
 import numpy as np
 
+import opgauge
 from opgauge import Array, Reference
+from opgauge_numpy import formulas
 from opgauge_numpy.matmul import product
 from opgauge_numpy.metrics import BLOCK, finish, measure
 
@@ -12,6 +14,9 @@ _IN_SCIPY = {"l1": "cityblock", "l2": "sqeuclidean", "linf": "chebyshev", "canbe
 _WORTH_SCIPY = 1 << 24  # pairs of components; importing it takes as long as ten such calls
 
 
+@opgauge.formulas(
+    accurate=formulas.pairwise_distance, fast=formulas.pairwise_distance_expanded, sample={"m": 4, "n": 8}
+)
 def pairwise_distance(queries: Array, vectors: Array, *, metric: str, p: float | None = None) -> Reference:
     d = queries.shape[1]
     if metric == "inner_product":

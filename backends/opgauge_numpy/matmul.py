@@ -2,13 +2,15 @@
 
 import numpy as np
 
+import opgauge
 from opgauge import Array, Reference
-from opgauge_numpy import FLUSH
+from opgauge_numpy import FLUSH, formulas
 
 _WORTH_BLAS = 1 << 17  # multiply-adds
 _THIN = 8  # With fewer rows or columns, checking a product costs more than computing it.
 
 
+@opgauge.formulas(accurate=formulas.matmul)
 def matmul(a: Array, b: Array) -> Reference:
     """Each element is an inner product of k terms, and has that metric's slack."""
     k = a.shape[-1]

@@ -2,10 +2,12 @@
 
 import numpy as np
 
+import opgauge
 from opgauge import Array, DType, Reference, float_format
-from opgauge_numpy import FLUSH, U
+from opgauge_numpy import FLUSH, U, formulas
 
 
+@opgauge.formulas(accurate=formulas.l2_normalize)
 def l2_normalize(x: Array, *, axis: int, epsilon: float) -> Reference:
     """The n squares and epsilon are all positive, so their sum is off by (n + 1)·u at most, and the root
     halves that. 7.5 more cover the root or a reciprocal root of 2 ulp, a reciprocal, and the product.
@@ -14,6 +16,7 @@ def l2_normalize(x: Array, *, axis: int, epsilon: float) -> Reference:
     return Reference(y, (x.shape[axis] / 2 + 8) * np.abs(y))
 
 
+@opgauge.formulas(accurate=formulas.layer_norm)
 def layer_norm(
     x: Array, scale: Array | None, bias: Array | None, *, epsilon: float
 ) -> tuple[Reference, Reference, Reference]:
@@ -52,6 +55,7 @@ def layer_norm(
     )
 
 
+@opgauge.formulas(accurate=formulas.rms_norm)
 def rms_norm(x: Array, scale: Array, *, epsilon: float, dtype: DType) -> Reference:
     """As `l2_normalize`, with 1 more for the mean's division under the root, and 1 for the scale.
 

@@ -3,8 +3,9 @@
 import numpy as np
 from numpy.random import Generator
 
+import opgauge
 from opgauge import Array, DType, Reference
-from opgauge_numpy import FLUSH
+from opgauge_numpy import FLUSH, formulas
 from opgauge_numpy.activations import exp_roundings
 
 
@@ -23,12 +24,14 @@ def _terms(x: Array, axis: int) -> tuple[Array, Array, Array, Array, Array]:
     return shifted, total, shares, term_slack, 8 * x.shape[axis] + (shares * term_slack).sum(axis, keepdims=True)
 
 
+@opgauge.formulas(accurate=formulas.softmax)
 def softmax(x: Array, *, axis: int) -> Reference:
     """A term may be rescaled once from its block's maximum (7), and the quotient may be off by 2.5 ulp (5)."""
     _, _, y, term_slack, sum_slack = _terms(x, axis)
     return Reference(y, (term_slack + sum_slack + 12) * y + FLUSH)
 
 
+@opgauge.formulas(accurate=formulas.log_softmax)
 def log_softmax(x: Array, *, axis: int) -> Reference:
     """d − ln s. The sum's relative error is absolute in its logarithm, which may itself be off by 8u plus 4 ulp, as
     on a GPU. d and the result round once each, and |d| ≤ |y|.

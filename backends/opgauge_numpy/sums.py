@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+import opgauge
 from opgauge import Array, DType, Reference
 
 _BLOCK = 1 << 15
@@ -17,6 +18,7 @@ def two_sum(a: Array, b: Array, *, dtype: DType) -> tuple[Array, Array]:
     return total, np.where(a_is_larger, b - (total - a), a - (total - b))
 
 
+@opgauge.formulas(accurate=None)  # Its roundings are made up for, so their noise says nothing.
 def compensated_sum(x: Array, *, dtype: DType) -> Reference:
     """The exact sum, as a float64 and what remains.
 
@@ -25,6 +27,10 @@ def compensated_sum(x: Array, *, dtype: DType) -> Reference:
     """
     batch, n = x.shape[:-1], x.shape[-1]
     rows = x.reshape(math.prod(batch), n)
+    # Where Σ|x| would overflow, the sum may still fit. A power of two scales such a row exactly, but for bits that lie
+    # some 2000 binades below its bound.
+    scale = np.where(np.abs(rows).max(axis=1, initial=0) > 2.0**960, 2.0**64, 1)
+    rows = rows / scale[:, None] if scale.max(initial=1) > 1 else rows
     magnitude = np.abs(rows).sum(axis=1)
     total, residual = rows.sum(axis=1), np.zeros(len(rows))
     finite = np.flatnonzero(np.isfinite(magnitude))  # the others keep their plain sum
@@ -38,7 +44,8 @@ def compensated_sum(x: Array, *, dtype: DType) -> Reference:
     info = np.finfo(dtype)
     u = float(info.eps) / 2
     slack = np.abs(total) + n * n * u * magnitude + n * float(info.smallest_normal) / u
-    return Reference(total.reshape(batch), slack.reshape(batch), residual.reshape(batch))
+    total, slack, residual = ((part * scale).reshape(batch) for part in (total, slack, residual))
+    return Reference(total, slack, residual)
 
 
 def _condense(rows: Array) -> Array:

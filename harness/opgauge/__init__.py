@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from opgauge.adapters.tensors import TensorBackend, TensorKernel
     from opgauge.backend import Backend, FunctionBackend, Kernel
     from opgauge.bench.asv_suite import asv_suite
+    from opgauge.contract import Contract, implements
     from opgauge.direct import kernel
     from opgauge.dtypes import DTYPES, Array, DType, float_format, round_to
     from opgauge.errors import Mismatch, SetupError
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from opgauge.judge.reference import Reference, evaluate_reference
     from opgauge.judge.summation import CascadedSum
     from opgauge.machine import cpu_count, cpu_name
+    from opgauge.rounding.formula import formulas
+    from opgauge.rounding.levels import Precision
     from opgauge.spec.model import Attributes, Inputs, Operation
 
 __all__ = [
@@ -27,6 +30,7 @@ __all__ = [
     "Backend",
     "BlockFormat",
     "CascadedSum",
+    "Contract",
     "DType",
     "DistortionStats",
     "ElementFormat",
@@ -35,6 +39,7 @@ __all__ = [
     "Kernel",
     "Mismatch",
     "Operation",
+    "Precision",
     "Reference",
     "SetupError",
     "TensorBackend",
@@ -44,7 +49,9 @@ __all__ = [
     "cpu_name",
     "evaluate_reference",
     "float_format",
+    "formulas",
     "hookimpl",
+    "implements",
     "kernel",
     "round_to",
     "write_atomically",
@@ -58,6 +65,9 @@ _HOMES = (
     "formats",
     "dtypes",
     "spec.model",
+    "rounding.levels",
+    "contract",
+    "rounding.formula",
     "backend",
     "judge.reference",
     "judge.summation",

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from opgauge import plugins
-from opgauge.backend import Backend, dtypes_of
+from opgauge.backend import Backend, Kernel, contract_for, contracts_of, dtypes_of, outputs_of
 from opgauge.cases.selection import choose_operations
+from opgauge.contract import Contract
 from opgauge.dtypes import Array
 from opgauge.errors import SetupError
-from opgauge.spec.model import Inputs, Layout, Operation
+from opgauge.spec.model import Inputs, Layout, Operation, layouts_of
 from opgauge.spec.reader import load_specs
+from opgauge.staging import needs_staging, stage
 
 _Prepared = tuple[Callable[[Inputs, Sequence[Array]], Any], list[Layout]]
 _KEPT = 256  # kinds of call whose set-up is remembered
@@ -43,10 +45,22 @@ def _installed() -> tuple[list[plugins.Plugin], dict[str, Operation]]:
 def as_function(backend: Backend, op: Operation) -> Callable[..., Any]:
     prepared: dict[Any, _Prepared] = {}
 
+    contracts = contracts_of(backend, op)
+
     def prepare(inputs: Inputs, given: dict[str, Any], out: Sequence[Array] | None) -> _Prepared:
         attributes = op.complete(given)
-        layouts = op.validate(inputs, attributes, out)
+        gives_all = all(contract.outputs is None for contract in contracts)
+        every = op.validate(inputs, attributes, out if gives_all else None)
+        contract = contract_for(op, contracts, inputs, attributes)
+        by_name = dict(zip((output.name for output in op.outputs), every, strict=True))
+        layouts = [by_name[name] for name in contract.output_names(op)]
+        if out is not None and layouts_of(out) != layouts:
+            raise ValueError(f"out must be {', '.join(f'{dtype} {list(shape)}' for shape, dtype in layouts)}")
+        if not contract.mixed_dtypes and op.has_mixed_dtypes(op.bind(layouts_of(inputs), attributes)):
+            raise NotImplementedError(f"this {op.name} is not told the dtype of each array")
         made = backend.prepare(op, dtypes_of(op, inputs), attributes)
+        if needs_staging(contract):
+            return functools.partial(_run_staged, op, contract, made), layouts
         return made.specialize(inputs, out or [np.empty(*layout) for layout in layouts]), layouts
 
     def function(*inputs: Any, out: Any = None, **attributes: Any) -> Any:
@@ -74,12 +88,17 @@ def as_function(backend: Backend, op: Operation) -> Callable[..., Any]:
         # No kernel is asked to work in place, so an overlapping result goes through new arrays.
         result = function(*inputs, **attributes) if _overlaps(inputs, out) else run(inputs, out)
         for array, filled in zip(out, result if isinstance(result, tuple | list) else (result,), strict=True):
-            if filled is not array:
+            if filled is not array and filled is not None:
                 array[...] = filled
         return out[0] if len(out) == 1 else out
 
     function.__name__, function.__doc__ = op.name, op.summary
     return function
+
+
+def _run_staged(op: Operation, contract: Contract, kernel: Kernel, inputs: Inputs, out: Sequence[Array]) -> Any:
+    staged, outputs = stage(op, contract, inputs, out)
+    return tuple(outputs_of(op, kernel.run(staged, list(outputs.values())), outputs, contract.in_place).values())
 
 
 def _overlaps(inputs: Inputs, out: Sequence[Array]) -> bool:

@@ -24,7 +24,7 @@ def check_writable(path: Path) -> None:
             raise SetupError(f"can't write {path}: it is a folder")
         elif not _target(path).parent.is_dir():
             raise SetupError(f"can't write {path}: there is no folder {path.parent}")
-        elif not _is_stream(path):
+        elif not is_stream(path):
             (probe := _temporary(path)).touch()
             probe.unlink()
 
@@ -54,7 +54,7 @@ def write_atomically(path: Path, content: str | bytes) -> None:
             sys.stdout.flush()
             with os.fdopen(descriptor, "wb", closefd=False) as stream:
                 stream.write(data)
-        elif _is_stream(path):
+        elif is_stream(path):
             with path.open("ab") as stream:
                 stream.write(data)
         else:
@@ -110,7 +110,7 @@ def _descriptor_link(path: Path) -> Path | None:
     return None
 
 
-def _is_stream(path: Path) -> bool:
+def is_stream(path: Path) -> bool:
     """A pipe, a device or another process's descriptor must be written to, not replaced."""
     status = _status(path)
     return status is not None and (not stat.S_ISREG(status.st_mode) or _descriptor_link(path) is not None)

@@ -1,5 +1,6 @@
 """Finds plugins, and turns the name of a backend into the backend. This imports the code under test."""
 
+import copy
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,11 +14,15 @@ from opgauge import hooks
 from opgauge.adapters.kernel_file import load_kernel_file
 from opgauge.adapters.shared_library import MAPPING_SUFFIXES, load_shared_library
 from opgauge.backend import Backend
+from opgauge.contract import load_contracts
 from opgauge.errors import SetupError, unknown
 from opgauge.formats import Format, add_format
+from opgauge.rounding.levels import Precision
 from opgauge.spec.functions import describe_exception
 from opgauge.spec.model import Operation
 from opgauge.spec.reader import load_specs
+
+EXPECTED_SUFFIX, CONTRACT_SUFFIX = ".expected.yaml", ".contract.yaml"  # of the files beside a kernel file
 
 _FileReader = Callable[[Path, Mapping[str, str]], Backend]
 _FILE_TYPES: dict[str, _FileReader] = {".py": load_kernel_file} | dict.fromkeys(MAPPING_SUFFIXES, load_shared_library)
@@ -145,15 +150,35 @@ class NamedSource:
         return ":" * bool(self.options) + ",".join(f"{key}={value}" for key, value in self.options)
 
     def load(self) -> Backend:
+        """`precision` is an option of every backend. One that has such an option of its own gets it too."""
         options = dict(self.options)
+        if "precision" not in options:
+            return self._load(options)
+        try:
+            levels = sorted(Precision.of(options["precision"]).levels)
+        except ValueError as error:
+            levels, mistake = [], SetupError(f"{self.label}: {error}")
+        try:
+            backend = self._load(options)
+        except SetupError:
+            backend = self._load({key: value for key, value in options.items() if key != "precision"})
+            if not levels:
+                raise mistake from None
+        backend = copy.copy(backend)  # A plugin may hand the same object to everyone.
+        backend.precision_option = levels
+        return backend
+
+    def _load(self, options: Mapping[str, str]) -> Backend:
         if self.path is None:
             assert self.entry
             backend = _backends(self.entry)[self.name]
             return backend.configure(options) if options else backend
         readers = _file_types(self.entry) if self.entry else _FILE_TYPES
         backend = readers[self.path.suffix.lower()](self.path, options)
-        if (beside := self.path.with_suffix(".expected.yaml")).exists():
+        if (beside := self.path.with_suffix(EXPECTED_SUFFIX)).exists():
             backend.expected_failures = beside
+        if (beside := self.path.with_suffix(CONTRACT_SUFFIX)).exists():
+            backend.declared_contracts = load_contracts(beside)
         return backend
 
 
@@ -161,6 +186,7 @@ def find_backend(text: str, plugins: Sequence[Plugin]) -> NamedSource:
     """`NAME` or `FILE`, with `:key=value,...` after it for options."""
     split = None if Path(text).is_file() else re.fullmatch(r"(.*?):(\w+=.*)", text)
     name, rest = split.groups() if split else (text, "")
+    rest = re.sub(r"(?<![^,])precision=\w+(,\w+(?=,|$))+", lambda levels: levels[0].replace(",", "+"), rest)
     options = tuple(sorted((key, value) for key, _, value in (o.partition("=") for o in rest.split(",") if o)))
     for plugin in plugins:
         if name in plugin.backends:

@@ -12,12 +12,14 @@ import pytest
 
 from opgauge.cases.case import Case
 from opgauge.cases.selection import narrowed, pair_id
-from opgauge.errors import SetupError, unknown
+from opgauge.contract import Contract
+from opgauge.errors import SetupError, printable, unknown
 from opgauge.plugins import Source
-from opgauge.report.text import printable
-from opgauge.run.case_runner import CaseRunner
+from opgauge.report.text import case_text, level_text
+from opgauge.run.case_runner import CaseTask
 from opgauge.run.plan import Request, RunPlan
-from opgauge.run.results import Result
+from opgauge.run.results import VERDICTS, Result
+from opgauge.run.scheduler import JudgeProcess
 
 _ARGUMENTS = ("backend", "op", "k", "dtype", "suite", "specs", "seed", "timeout", "expected", "tolerances")
 
@@ -28,8 +30,21 @@ class Collection:
     def __init__(self, request: Request) -> None:
         self.plan = RunPlan(request)
         self.plan.require_work()
-        self.runner = CaseRunner(self.plan.ops, request.seed, request.timeout)
-        self.notices = self.plan.notices([])
+        self.judge = JudgeProcess(self.plan.ops, request.seed, request.timeout)
+        self.notices = self.plan.notices([]) + [
+            f"contract of {source.label} for {op}: {contract}"
+            for source, found in self.plan.backends.items()
+            for op, contracts in found.contracts.items()
+            for contract in contracts
+            if replace(contract, precision="standard") != Contract() or len(contract.level.levels) > 2
+        ]
+        self._has_substance = any(task.case.is_substantial for task in self.plan.tasks)
+
+    def is_telling(self, case: Case, source: Source) -> bool:
+        """An empty call is no test unless the marker has nothing else, and nor is a reference that it doesn't name."""
+        named = self.plan.named
+        is_unasked_reference = source.label in named.references and source.label not in named.backends
+        return (case.is_substantial or not self._has_substance) and not is_unasked_reference
 
 
 class _WatchedResult(Result):
@@ -78,7 +93,8 @@ class OpgaugeCase:
 
     def run(self) -> Result:
         """The result, with its statistics, whatever the verdict."""
-        result = self._collection.plan.settle(self._collection.runner.run(self.case, self._source))
+        [found] = self._collection.judge.perform(CaseTask(self.case, [self._source]))
+        result = self._collection.plan.settle(found)
         notices = list(self._collection.notices)
         if result.status == "pass" and result.expected:
             notices.append(f"expected to fail, but now passes on {self.backend}: {self.id}")
@@ -113,7 +129,9 @@ class OpgaugeCase:
         request = self._collection.plan.request
         subjects = [f"the backend {self.backend}"] if {*request.backends} - {"all"} else []
         subjects += [f"the operation {self.op}"] if request.ops else []
-        judged = any(result.unwatched().status in ("pass", "fail", "xfail") for result in self._results)
+        judged = self._collection.is_telling(self.case, self._source) and any(
+            r.unwatched().status in VERDICTS for r in self._results
+        )
         return dict.fromkeys(map(printable, subjects or ["the default backends"]), judged)
 
     def _give_verdict(self, result: Result) -> None:
@@ -121,7 +139,8 @@ class OpgaugeCase:
         if result.status == "xfail":
             pytest.xfail(printable(result.expected))
         if result.status == "fail":
-            lines = [f"{result.kind}: {result.reason}", result.printed.rstrip(), f"To shrink it: {self._command()}"]
+            lines = [f"{result.kind}: {result.reason}", case_text(result) * bool(result.moved), result.printed.rstrip()]
+            lines += [*map(level_text, result.meets[:1]), f"To shrink it: {self._command()}"]
             pytest.fail(printable("\n".join(filter(None, lines))), pytrace=False)
         if result.status != "pass":
             pytest.skip(printable(result.reason))
@@ -168,7 +187,7 @@ class Collections:
             request = _request(marker, metafunc)
             if (key := repr(request)) not in self._by_request:
                 self._by_request[key] = Collection(request)
-                metafunc.config.add_cleanup(self._by_request[key].runner.__exit__)
+                metafunc.config.add_cleanup(self._by_request[key].judge.close)
         except SetupError as error:
             raise pytest.fail.Exception(printable(f"@pytest.mark.opgauge: {error}"), pytrace=False) from None
         self._markers[id(marker)] = marker

@@ -8,14 +8,12 @@ from pathlib import Path
 from opgauge.adapters.shared_library import MAPPING_SUFFIXES, library_of
 from opgauge.cases.expand import benchmarks_of, cases_of
 from opgauge.cases.stored import Stored
-from opgauge.plugins import NamedSource, Source
+from opgauge.plugins import CONTRACT_SUFFIX, EXPECTED_SUFFIX, NamedSource, Source
 from opgauge.run.catalog import Catalog
 from opgauge.run.plan import RunPlan
 from opgauge.spec.functions import Function
 from opgauge.spec.model import Operation
 from opgauge.user_imports import Folder
-
-_EXPECTED_SUFFIX = ".expected.yaml"
 
 
 def plan_inputs(plan: RunPlan, sent: Sequence[Path] | None = None, expected: bool = True) -> Iterator[Path]:
@@ -32,7 +30,7 @@ def inputs(catalog: Catalog, sources: Collection[Source], expected: bool = True)
     yield from (Path(op.document.place.file) for op in catalog.operations.values())
     yield from (Path(text) for source in sources if isinstance(source, NamedSource) for _, text in source.options)
     for path in code_files(sources, [catalog.operations[name] for name in catalog.own]):
-        if expected or not path.name.endswith(_EXPECTED_SUFFIX):
+        if expected or not path.name.endswith(EXPECTED_SUFFIX):
             yield from (path, *_mentioned(path))
 
 
@@ -49,7 +47,7 @@ def _of_backend(source: Source) -> Iterator[Path]:
     if isinstance(source, NamedSource):
         yield from files_in_options(source).values()
         if path := source.path:
-            yield from (path, path.with_suffix(_EXPECTED_SUFFIX))
+            yield from (path, path.with_suffix(EXPECTED_SUFFIX), path.with_suffix(CONTRACT_SUFFIX))
             if path.suffix.lower() in MAPPING_SUFFIXES:
                 yield library_of(path)
 

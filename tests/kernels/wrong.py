@@ -8,6 +8,8 @@ import parts
 from numpy.lib.stride_tricks import as_strided
 from parts import BF16, F32
 
+import opgauge
+
 remembered = {}
 calls = itertools.count()
 
@@ -360,11 +362,11 @@ def dequantize__only_last_axes_swapped(packed, **attributes):
     return parts.dequantize(packed, **attributes, transpose=lambda y: np.moveaxis(y, -1, 0))
 
 
-def dequantize__any_mode(packed, **attributes):
+def dequantize__any_mode_refusal(packed, **attributes):
     return parts.dequantize(packed, **attributes | {"mode": "MIN_COMBINED"})
 
 
-def sigmoid_qu8__subnormal_scale_accepted(x, **q):
+def sigmoid_qu8__subnormal_scale_refusal(x, **q):
     parts.check_quantization(x, q, lambda scale: 0 < scale < np.inf)
     return parts.table(parts.logistic, q)[x]
 
@@ -598,7 +600,7 @@ def knn__zero_distance_taken_for_self(queries, vectors, *, k, metric, p=None):
     return parts.select(parts.distances(queries, vectors, metric, p), k, metric, order)
 
 
-def knn__int32_indices(queries, vectors, *, k, metric, p=None):
+def knn__int32_indices_type(queries, vectors, *, k, metric, p=None):
     values, indices = search(queries, vectors, k, metric, p)
     return values, indices.astype(np.int32)
 
@@ -803,6 +805,7 @@ def silu__clamped_exponent(x):
     return parts.in_float32(lambda x: x / (1 + np.exp(np.minimum(-x, 88))), x)
 
 
+@opgauge.implements("gelu", precision="accurate")
 def gelu__one_plus_erf(x, *, approximate):
     return parts.gelu(x, approximate, erfc=lambda z: 1 - parts.special.erf(z))
 

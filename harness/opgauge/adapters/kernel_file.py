@@ -2,13 +2,13 @@
 
 import ast
 import functools
-import itertools
 import sys
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from opgauge.adapters.tensors import TensorBackend
-from opgauge.backend import Backend, FunctionBackend
+from opgauge.backend import Backend, FunctionBackend, marks_of
 from opgauge.errors import SetupError, unknown
 from opgauge.spec.functions import describe_exception
 from opgauge.user_imports import MATH_LIBRARIES, import_file
@@ -38,21 +38,26 @@ def load_kernel_file(path: Path, options: Mapping[str, str]) -> Backend:
     """A function called `OP__NAME` is a variant: it runs under the option `variant=NAME`."""
     try:
         names = vars(import_file(path))
+    except SetupError:  # a mistake in a contract, which names its own line
+        raise
     except (Exception, SystemExit) as error:
         raise SetupError(f"{path} can't be imported: {describe_exception(error)}") from error
     names = {name: value for name, value in names.items() if name not in _borrowed(path)}
     for key in options.keys() - {"variant", "device"}:
         raise SetupError(unknown("option of a kernel file", key, ["variant", "device"]))
     device = options.get("device") or names.get(DEVICE_SETTING)
-    split = [name.partition("__") for name, value in names.items() if callable(value)]
-    variants: dict[str, list[str]] = {}
-    for op, _, variant in split:
-        if op and variant:
-            variants.setdefault(op, []).append(variant)
+    variants: dict[str, dict[str, Any]] = {}  # the functions of each
+    of_op: dict[str, list[str]] = {}
+    for name, value in list(names.items()):
+        stem, _, variant = name.partition("__")
+        if stem and variant and callable(value):
+            variants.setdefault(variant, {})[stem] = names.pop(name)
+            for op in marks_of(value) or [stem]:
+                of_op.setdefault(op, []).append(variant)
     if (chosen := options.get("variant")) is not None:
-        names = {op: names[f"{op}__{chosen}"] for op in variants if chosen in variants[op]}
-        if not names:
-            raise SetupError(unknown("variant", chosen, [*dict.fromkeys(itertools.chain(*variants.values()))]))
+        if chosen not in variants:
+            raise SetupError(unknown("variant", chosen, variants))
+        names = variants[chosen]
     backend = TensorBackend(path.stem, names, str(device)) if device else FunctionBackend(path.stem, names)
-    backend.variants = variants
+    backend.variants = of_op
     return backend

@@ -3,16 +3,18 @@
 import ctypes
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from opgauge.backend import Backend, Kernel
+from opgauge.contract import KEYS, Contract, read_contract
 from opgauge.dtypes import DTYPES, Array, DType, name_of
 from opgauge.errors import SetupError, unknown
-from opgauge.spec.document import Node, parse, read_bytes
+from opgauge.spec.document import Node, Place, parse, read_bytes
 from opgauge.spec.grammar import Expression, expression, integer
-from opgauge.spec.model import Attributes, Dims, Inputs, Operation, layouts_of
+from opgauge.spec.model import Attributes, Inputs, Operation, layouts_of
+from opgauge.staging import row_stride
 
 FORMAT = 1
 MAPPING_SUFFIXES = (".yaml", ".yml")
@@ -34,8 +36,8 @@ _REFUSALS = {"invalid": ValueError, "unsupported": NotImplementedError}
 @dataclass(frozen=True)
 class _Symbol:
     function: Any
-    dtypes: Sequence[str]  # any, if empty
-    when: Expression | None
+    contract: Contract
+    when: Expression | None  # a condition on strides, which only the call itself shows
     arguments: Sequence[str | tuple[str, Expression]]  # an array's name, or a C type and a value
     status: Mapping[int, str]
 
@@ -65,6 +67,12 @@ class SharedLibrary(Backend):
     def supports(self, op: Operation) -> bool:
         return bool(self._symbols_of(op))
 
+    def contract(self, op: Operation) -> Sequence[Contract]:
+        return [symbol.contract for symbol in self._symbols_of(op)]
+
+    def kernel_names(self) -> Mapping[str, Place | None]:
+        return {name: node.place for name, node in self._entries.items()}
+
     def prepare(self, op: Operation, dtypes: Mapping[str, DType], attributes: Attributes) -> Kernel:
         return _ForeignKernel(op, self._symbols_of(op), attributes)
 
@@ -75,31 +83,51 @@ class SharedLibrary(Backend):
         return self._symbols[op.name]
 
     def _symbol(self, op: Operation, node: Node) -> _Symbol:
-        fields = node.fields(("symbol", "arguments"), ("dtype", "when", "status"))
+        fields = node.fields(("symbol", "arguments"), ("dtype", "when", "status", *KEYS))
         try:
             function = self._library[fields["symbol"].text()]
         except AttributeError:
             hint = 'C++ needs extern "C", and Rust #[no_mangle]'
             raise fields["symbol"].error(f"{self.path.name} has no {fields['symbol'].text()!r}; {hint}") from None
         arrays = [tensor.name for tensor in (*op.inputs, *op.outputs)]
-        sizes = [e.name if isinstance(e, Dims) else e.text for tensor in op.inputs for e in tensor.shape]
-        names = [*dict.fromkeys(sizes), *op.attributes, *op.dtypes, *(f"{name}_stride" for name in arrays)]
+        names = [*op.names, *(f"{name}_stride" for name in arrays)]
         arguments = [_argument(item, arrays, names) for item in fields["arguments"].items()]
-        if missing := [output.name for output in op.outputs if output.name not in arguments]:
-            raise fields["arguments"].error(f"the output {missing[0]} is not among them")
         codes = fields["status"].mapping() if "status" in fields else {}
         status = {integer(Node(code, n.place)): n.choice("status", ("ok", *_REFUSALS)) for code, n in codes.items()}
         function.restype = ctypes.c_int if status else None
-        dtypes = [item.choice("dtype", op.case_dtypes) for item in fields["dtype"].items()] if "dtype" in fields else []
-        if (
-            not dtypes
-            and len(op.case_dtypes) > 1
-            and not any(isinstance(a, tuple) and {*a[1].names} & {*op.dtypes} for a in arguments)
-        ):
-            raise node.error(f"say which dtype {fields['symbol'].text()} takes: {', '.join(op.case_dtypes)}")
-        return _Symbol(
-            function, dtypes, expression(fields["when"], names) if "when" in fields else None, arguments, status
-        )
+        when = expression(fields["when"], names) if "when" in fields else None
+        told = {name for argument in arguments if isinstance(argument, tuple) for name in argument[1].names}
+        contract = _contract(op, node, fields, when, told, can_refuse="invalid" in status.values())
+        passed = [*(a for a in arguments if isinstance(a, str)), *contract.in_place]
+        for name in [name for name in contract.output_names(op) if name not in passed][:1]:
+            raise fields["arguments"].error(f"the output {name} is not among them; `outputs` can name fewer")
+        for name in [o.name for o in op.outputs if o.name in passed and o.name not in contract.output_names(op)][:1]:
+            raise fields["arguments"].error(f"{name} is among them, but not among the `outputs`")
+        return _Symbol(function, contract, when, arguments, status)
+
+
+def _contract(
+    op: Operation, node: Node, fields: Mapping[str, Node], when: Expression | None, told: set[str], can_refuse: bool
+) -> Contract:
+    """C sees only pointers, so it gets the layouts and the dtypes that its arguments have `told` it about."""
+    declared = read_contract(fields, node.place, validates=can_refuse)
+    declared.check(op)
+    conditions = [*declared.where, *([when.text] if when and {*when.names} <= {*op.names} else [])]
+    named = {name for condition in (*declared.conditions, *filter(None, [when])) for name in condition.names}
+    if "dtype" in fields:
+        dtypes = [item.choice("dtype", op.case_dtypes) for item in fields["dtype"].items()]
+        conditions[:0] = [f"{variable} in {dtypes}" for variable in list(op.dtypes)[:1]]
+    elif len(op.case_dtypes) > 1 and not (told | named) & {*op.dtypes}:
+        raise node.error(f"say which dtype {fields['symbol'].text()} takes: {', '.join(op.case_dtypes)}")
+    strided = [tensor.name for tensor in (*op.inputs, *op.outputs) if f"{tensor.name}_stride" in told]
+    is_contiguous = declared.layouts == "contiguous"
+    return replace(
+        declared,
+        where=conditions,
+        layouts="contiguous",
+        row_strides=() if is_contiguous else strided,
+        mixed_dtypes=all(tensor.name in told | named for tensor in op.inputs if tensor.also),
+    )
 
 
 def _argument(node: Node, arrays: Collection[str], names: Collection[str]) -> str | tuple[str, Expression]:
@@ -120,23 +148,22 @@ class _ForeignKernel(Kernel):
     def upload(self, inputs: Inputs, out: Sequence[Array]) -> Any:
         op = self.op
         scope = {name: a.default for name, a in op.attributes.items()} | op.bind(layouts_of(inputs), self.attributes)
-        pointers = {}
-        for tensor, array in zip((*op.inputs, *op.outputs), (*inputs, *out), strict=True):
-            pointers[tensor.name] = ctypes.c_void_p(None if array is None else array.ctypes.data)
-            if array is not None:
-                if tensor.dtype in DTYPES and name_of(array.dtype) != tensor.dtype:  # C can't see this for itself
-                    raise ValueError(f"{tensor.name} must be {tensor.dtype}")
-                has_gaps = tensor.strided and array.ndim == 2 and array[:1].flags.c_contiguous and array.strides[0] > 0
-                if not (array.flags.c_contiguous or has_gaps):
-                    raise ValueError(f"{tensor.name} is not C-contiguous")
-                width = array.shape[-1] if array.ndim else 1
-                scope[f"{tensor.name}_stride"] = (
-                    width if array.flags.c_contiguous else array.strides[0] // array.itemsize
-                )
-        dtype = op.case_dtype(scope)
+        for tensor, array in zip(op.inputs, inputs, strict=True):
+            # C can't see this for itself.
+            if (
+                array is not None
+                and tensor.dtype in DTYPES
+                and name_of(array.dtype) not in (tensor.dtype, *tensor.also)
+            ):
+                raise ValueError(f"{tensor.name} must be {tensor.dtype}")
         for symbol in self.symbols:
-            if dtype in (symbol.dtypes or [dtype]) and (symbol.when is None or symbol.when(scope)):
-                values = [pointers[a] if isinstance(a, str) else _convert(*a, scope) for a in symbol.arguments]
+            if symbol.contract.unmet(op, scope):
+                continue
+            arrays = dict(zip((tensor.name for tensor in op.inputs), inputs, strict=True))
+            arrays |= zip(symbol.contract.output_names(op), out, strict=True)
+            scope |= {f"{name}_stride": row_stride(array) for name, array in arrays.items() if array is not None}
+            if symbol.when is None or symbol.when(scope):
+                values = [_pointer(arrays[a]) if isinstance(a, str) else _convert(*a, scope) for a in symbol.arguments]
                 return symbol, values, tuple(out), inputs
         raise NotImplementedError("the mapping has no symbol for this call")
 
@@ -146,6 +173,10 @@ class _ForeignKernel(Kernel):
         if symbol.status and (meaning := symbol.status.get(code, "ok" if code == 0 else "")) != "ok":
             raise _REFUSALS.get(meaning, RuntimeError)(f"{symbol.function.__name__} returned {code}")
         return out
+
+
+def _pointer(array: Array | None) -> ctypes.c_void_p:
+    return ctypes.c_void_p(None if array is None else array.ctypes.data)
 
 
 def _convert(type: str, value: Expression, scope: Mapping[str, Any]) -> Any:

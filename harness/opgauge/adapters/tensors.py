@@ -5,12 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from opgauge.backend import FunctionBackend, FunctionKernel, Kernel
-from opgauge.dtypes import DTYPES, Array, DType
+from opgauge.dtypes import DTYPES, Array
 from opgauge.isolation.guards import surroundings
-from opgauge.spec.model import Attributes, Inputs, Operation
+from opgauge.spec.model import Attributes, Inputs
 
 
 @dataclass
@@ -18,6 +16,7 @@ class _Transfer:
     inputs: list[Any]
     out: list[Any]
     copies: list[tuple[Array, Any]]  # host memory, and the device's copy to bring back
+    in_place: list[tuple[Array, Any]]  # the same for the inputs that outputs are written over
 
 
 class TensorKernel(Kernel):
@@ -30,8 +29,15 @@ class TensorKernel(Kernel):
 
     def upload(self, inputs: Inputs, out: Sequence[Array]) -> _Transfer:
         copies: list[tuple[Array, Any]] = []
-        tensors = [None if array is None else self._send(array, copies) for array in inputs]
-        return _Transfer(tensors, [self._send(array, copies) for array in out if self.function.takes_out], copies)
+        if self.device.index is not None and not self.shares_memory:
+            # Triton and extensions launch on the current device, wherever their tensors are.
+            self.torch.accelerator.set_device_index(self.device.index)
+        sent = {id(array): self._send(array, copies) for array in inputs if array is not None}
+        in_place = [(array, sent[id(array)]) for array in out if id(array) in sent and not self.shares_memory]
+        if self.function.takes_out:
+            sent |= {id(array): self._send(array, copies) for array in out if id(array) not in sent}
+        tensors = [None if array is None else sent[id(array)] for array in inputs]
+        return _Transfer(tensors, [sent[id(array)] for array in out if self.function.takes_out], copies, in_place)
 
     def call(self, arguments: _Transfer) -> tuple[_Transfer, Any]:
         return arguments, self.function.call((arguments.inputs, arguments.out))
@@ -44,24 +50,28 @@ class TensorKernel(Kernel):
         transfer, result = results
         for memory, copy in transfer.copies:
             memory[...] = copy.cpu().numpy()
+        for array, tensor in transfer.in_place:
+            array[...] = self._fetch(tensor)
         return tuple(map(self._fetch, result)) if isinstance(result, tuple | list) else self._fetch(result)
 
     def _send(self, array: Array, copies: list[tuple[Array, Any]]) -> Any:
-        dtype = getattr(self.torch, array.dtype.name)
+        if (dtype := getattr(self.torch, array.dtype.name, None)) is None:
+            raise NotImplementedError(f"PyTorch has no {array.dtype.name}")
         if not self.shares_memory and array.size and (around := surroundings(array)):
             # The guard bytes go there and back too, so that overruns and changed inputs show as on the host.
             memory, offset = around
             copies.append((memory, copy := self.torch.from_numpy(memory).to(self.device, copy=True)))
             elements = copy[offset : offset + (len(memory) - offset) // array.itemsize * array.itemsize].view(dtype)
             return elements.as_strided(array.shape, [stride // array.itemsize for stride in array.strides])
-        bits = array.view(np.int16) if array.dtype == DTYPES["bfloat16"] else array  # NumPy has no bfloat16 of its own
+        bits = array if array.dtype.isbuiltin == 1 else array.view(f"i{array.itemsize}")  # such as bfloat16
         return self.torch.from_numpy(bits).view(dtype).to(self.device, copy=not self.shares_memory)
 
     def _fetch(self, tensor: Any) -> Any:
         if not isinstance(tensor, self.torch.Tensor):
             return tensor  # the harness says what is wrong with it
-        if tensor.dtype == self.torch.bfloat16:
-            return tensor.detach().view(self.torch.int16).numpy(force=True).view(DTYPES["bfloat16"])
+        dtype = DTYPES.get(str(tensor.dtype).removeprefix("torch."))
+        if dtype is not None and dtype.isbuiltin != 1:
+            return tensor.detach().view(getattr(self.torch, f"int{8 * dtype.itemsize}")).numpy(force=True).view(dtype)
         return tensor.numpy(force=True)
 
 
@@ -101,5 +111,5 @@ class TensorBackend(FunctionBackend):
         name = self.torch_device
         return f"PyTorch {torch.__version__} on {torch.cuda.get_device_name(name) if name.startswith('cuda') else name}"
 
-    def prepare(self, op: Operation, dtypes: Mapping[str, DType], attributes: Attributes) -> Kernel:
-        return TensorKernel(self.functions[op.name], attributes, self.torch_device)
+    def kernel_of(self, function: Callable[..., Any], attributes: Attributes) -> Kernel:
+        return TensorKernel(function, attributes, self.torch_device)

@@ -3,9 +3,9 @@
 import collections
 import itertools
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from opgauge.audit.mutants import Call, Mutant, mutants_of
 from opgauge.backend import Backend, Kernel
@@ -20,6 +20,14 @@ from opgauge.run.results import Result
 from opgauge.run.scheduler import execute
 from opgauge.spec.model import Attributes, Inputs, Operation
 
+_SLIPS = ("type", "refusal", "error")
+
+
+class Failure(NamedTuple):
+    case: str
+    kind: str
+    reason: str
+
 
 @dataclass
 class Subject:
@@ -29,8 +37,24 @@ class Subject:
     op: str
     is_right: bool
     advice: str = ""
-    failure: Result | None = None  # its first
+    failure: Failure | None = None  # its first
     passes: int = 0
+    # A wrong type, a missed refusal or an exception may be a slip in a wrong kernel's own code, and would then show
+    # nothing about the fault that it was written to have. Those kinds catch it only if they are meant.
+    meant_kinds: Collection[str] = ()
+    slip: Failure | None = None  # its first failure of a kind that isn't
+
+    def take(self, result: Result) -> None:
+        self.passes += result.status == "pass"
+        for fault in result.faults:
+            failure = Failure(result.case, fault.kind, fault.reason)
+            if self.is_right or fault.kind not in _SLIPS or fault.kind in self.meant_kinds:
+                self.failure = self.failure or failure
+            elif not self.slip or fault.kind == "error":
+                self.slip = failure
+        # A kernel that runs elsewhere has no mere slip, so its exception is a fault of some calls.
+        if self.slip and self.slip.kind == "error" and self.passes:
+            self.failure = self.failure or self.slip
 
     @property
     def misjudged(self) -> bool:
@@ -78,7 +102,10 @@ def waived(op: Operation) -> dict[str, str]:
 def generic_subjects(op: Operation) -> list[Subject]:
     left_out = waived(op)
     mutants = [mutant for mutant in mutants_of(op) if mutant.name not in left_out]
-    return [Subject(_MutantSource(mutant.name), op.name, mutant.is_right, mutant.advice) for mutant in mutants]
+    return [
+        Subject(_MutantSource(mutant.name), op.name, mutant.is_right, mutant.advice, meant_kinds=_SLIPS)
+        for mutant in mutants
+    ]
 
 
 def own_subjects(catalog: Catalog, names: Sequence[str], ops: Sequence[Operation], is_right: bool) -> list[Subject]:
@@ -87,12 +114,18 @@ def own_subjects(catalog: Catalog, names: Sequence[str], ops: Sequence[Operation
     for name in names:
         whole: NamedSource = find_backend(name, catalog.plugins)
         found = describe({whole: True}, ops)
-        variants = [replace(whole, options=(("variant", variant),)) for variant in found[whole].variants]
+        variants = [replace(whole, options=(*whole.options, ("variant", variant))) for variant in found[whole].variants]
         found |= describe(dict.fromkeys(variants, True), ops)
-        subjects += [Subject(source, op, is_right) for source, description in found.items() for op in description.ops]
+        for source, description in found.items():
+            subjects += [Subject(source, op, is_right, meant_kinds=_meant_kinds(source)) for op in description.ops]
     if names and not subjects:
         raise SetupError(f"{', '.join(names)} has no kernel for the operations being audited")
     return subjects
+
+
+def _meant_kinds(source: Source) -> list[str]:
+    """Those that a kernel's name ends with, as in `knn__int32_indices_type`."""
+    return [kind for kind in _SLIPS if source.label.endswith(f"_{kind}")]
 
 
 def audit(
@@ -108,9 +141,8 @@ def audit(
 
     for result in execute([op], tasks(), seed, timeout, jobs):
         if subject := waiting.get(result.backend):
-            subject.passes += result.status == "pass"
-            if result.status == "fail":
-                subject.failure = result
+            subject.take(result)
+            if subject.failure:
                 yield waiting.pop(result.backend)
     yield from waiting.values()
 

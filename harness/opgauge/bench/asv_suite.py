@@ -13,7 +13,6 @@ from opgauge.cases.case import Case
 from opgauge.cases.selection import choose_cases, choose_operations
 from opgauge.errors import SetupError, unknown
 from opgauge.plugins import find_backend
-from opgauge.report.summary import worst_share
 from opgauge.run.catalog import Catalog
 from opgauge.run.plan import Request, RunPlan
 from opgauge.run.results import Result
@@ -94,7 +93,7 @@ def _benchmarks(op: Operation, case: Case, backends: tuple[str, ...], specs: tup
         return float(first.stats["weighted_average_l1"]) if first else _OFF_THE_SCALE
 
     def track_bound_used(self: Any, backend: str) -> float:
-        return min(worst_share(state["result"]), _OFF_THE_SCALE) if state["result"].outputs else _OFF_THE_SCALE
+        return min(state["result"].share, _OFF_THE_SCALE) if state["result"].outputs else _OFF_THE_SCALE
 
     # asv keys history on source text, which a comment would change and a new size wouldn't. So the workload is
     # the version. It is in the name too: asv takes versions from one commit, and would apply them to all.

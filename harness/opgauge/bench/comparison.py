@@ -66,8 +66,9 @@ class Comparison:
             with CaseRunner(self.plan.ops, request.seed, request.timeout) as runner:
                 for task in self.plan.tasks:
                     results = [self.plan.settle(result) for result in task.perform(runner)]
-                    with runner.paused():
-                        timings = self._time(runner.ops[task.case.op], task, results)
+                    runner.pause(True)
+                    timings = self._time(runner.ops[task.case.op], task, results)
+                    runner.pause(False)
                     yield timings
         finally:
             for worker in self._workers.values():

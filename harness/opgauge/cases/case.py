@@ -140,6 +140,10 @@ class Case:
         """Whether every input is standard Gaussian."""
         return all(draw.distribution == "normal" and not draw.parameters for draw in self.draws.values() if draw)
 
+    def scope(self, op: Operation) -> dict[str, Any]:
+        """The value of every name in the spec for its call."""
+        return op.bind([draw.layout if draw else None for draw in self.draws.values()], self.attributes)
+
     def generator(self, seed: int) -> np.random.Generator:
         """Randomness that depends on the id and the seed alone."""
         digest = hashlib.blake2b(f"{seed}/{self.id}".encode(), digest_size=16).digest()

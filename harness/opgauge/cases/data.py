@@ -1,49 +1,62 @@
 """A case made concrete: all that a kernel will be called with."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from opgauge.cases.case import Case, Gates
+from opgauge.cases.views import View
+from opgauge.errors import SetupError
 from opgauge.spec.model import Attributes, Inputs, Operation, layouts_of
+
+_MOST_ELEMENTS_TWICE = 1 << 17  # a larger case is there for its size, and the small ones show stale state
 
 
 @dataclass(frozen=True)
 class CaseData:
-    """The judged call, and the decoys that go before it to show up stale state."""
-
     inputs: Inputs
     attributes: Attributes
-    decoy_inputs: Inputs
-    decoy_attributes: Attributes | None
-    gaps: Mapping[str, int]
-    gates: Gates
-    sample: Mapping[str, int]
-    skew: int  # elements between each array's start and a 64-byte boundary
-    once: bool = False  # only the judged call, as in a sweep
+    # Further calls on the same memory, which a kernel gets wrong if it remembers too much from the first.
+    other_inputs: Inputs | None = None
+    other_attributes: Attributes | None = None
+    views: Mapping[str, View] = field(default_factory=dict)
+    gates: Gates = field(default_factory=dict)
+    sample: Mapping[str, int] = field(default_factory=dict)
+    skew: int = 0  # elements between each array's start and a 64-byte boundary
 
 
 def make_data(op: Operation, case: Case, seed: int) -> CaseData:
     rng = case.generator(seed)
-    inputs, decoys = case.draw(rng), case.draw(rng)
-    skew = max(int(rng.integers(-4, 8)), 0)  # aligned now and then, since kernels have a path for that too
-    others = None if case.refused else _other_attributes(op, inputs, case.attributes, rng)
-    return CaseData(inputs, case.attributes, decoys, others, case.gaps, case.gates, case.sample, skew)
+    inputs = case.draw(rng)
+    others = case.draw(rng) if case.is_substantial and (case.elements <= _MOST_ELEMENTS_TWICE or case.varied) else None
+    return CaseData(
+        inputs=inputs,
+        attributes=case.attributes,
+        other_inputs=others,
+        skew=max(int(rng.integers(-4, 8)), 0),  # aligned now and then, since kernels have a path for that too
+        other_attributes=_other_attributes(op, case, inputs, rng) if others else None,
+        views=case.views,
+        gates=case.gates,
+        sample=case.sample,
+    )
 
 
-def _other_attributes(
-    op: Operation, inputs: Inputs, attributes: Attributes, rng: np.random.Generator
-) -> Attributes | None:
-    """The same call with one attribute changed, if the spec offers a valid change."""
+def _other_attributes(op: Operation, case: Case, inputs: Inputs, rng: np.random.Generator) -> Attributes | None:
+    """The same call with one attribute changed, if the spec offers a change that is valid for these arrays."""
     changes = [
-        {**attributes, name: value}
-        for name, current in attributes.items()
+        {**case.attributes, name: value}
+        for name in case.varied
         for value in map(op.attributes[name].convert, op.attributes[name].vary)
-        if value != current
+        if value != case.attributes.get(name, value)
     ]
     for index in rng.permutation(len(changes)):
-        changed = op.complete(changes[index])
-        if not op.refusals_of(op.bind(layouts_of(inputs), changed)):
+        try:
+            changed = op.complete(changes[index])
+            scope = op.bind(layouts_of(inputs), changed)
+            op.output_layouts(scope)
+        except (ValueError, SetupError):  # the arrays' sizes depend on it
+            continue
+        if not op.refusals_of(scope):
             return changed
     return None

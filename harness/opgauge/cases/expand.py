@@ -69,7 +69,7 @@ def sweeps_of(op: Operation, settings: Mapping[str, Node]) -> list[Case]:
 def changed(op: Operation, case: Case, changes: Mapping[str, Any]) -> Case:
     """The same case with other sizes or attributes. ValueError if the spec has no such call.
 
-    The changes hold exactly. Other declared sizes move as far as they must to stay valid.
+    The changes hold exactly. Other declared sizes move as far as they must to stay valid. None takes a setting away.
     """
     for name in changes:
         if name in op.sizes and op.sizes[name].value:
@@ -79,7 +79,8 @@ def changed(op: Operation, case: Case, changes: Mapping[str, Any]) -> Case:
         for name, value in case.settings.items()
     }
     try:
-        return _expander(op).complete(case, {**kept, **changes})
+        settings = {name: value for name, value in {**kept, **changes}.items() if value is not None}
+        return _expander(op).complete(case, settings)
     except SetupError as error:  # such as an output of negative size
         raise ValueError(str(error)) from None
 
@@ -164,6 +165,7 @@ class _Expander:
         layouts = [layout for layout in (*inputs, *outputs.values()) if layout]
         return replace(
             case,
+            dtype=op.case_dtype(scope),
             settings=settings,
             attributes=attributes,
             draws=draws,
@@ -172,7 +174,7 @@ class _Expander:
             gates={name: g for name, g in case.gates.items() if math.prod(outputs[name].shape) >= MIN_GATED_OUTPUTS},
             elements=_check_size(case.id, layouts, max(gaps.values(), default=0)),
             parameters=self._parameters(settings, scope, call)
-            | {"dtype": case.dtype}
+            | {"dtype": op.case_dtype(scope)}
             | {name: _describe(draw) for name, draw in draws.items()}
             | _under("generator", scope),
         )

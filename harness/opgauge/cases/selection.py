@@ -38,7 +38,9 @@ def choose_cases(
     suites = dict.fromkeys(["default", *(case.suite for case in cases), "extreme", "all", "benchmark"])
     if suite not in suites and not among:
         raise SetupError(unknown("suite", suite, suites))
-    return [case for case in cases if suite in (case.suite, "all") and (not dtypes or case.dtype in dtypes)]
+    return [
+        case for case in cases if suite in (case.suite, "all", "benchmark") and (not dtypes or case.dtype in dtypes)
+    ]
 
 
 def pair_id(case: str, backend: str) -> str:

@@ -9,7 +9,7 @@ import traceback
 
 import typer
 
-from opgauge.cli import audit, bench, compare, compile, history, listing, new, replay, run, sweep
+from opgauge.cli import audit, bench, compare, compile, history, listing, new, replay, report, run, sweep
 from opgauge.errors import SetupError
 
 _GRACE_SECONDS = 3
@@ -29,6 +29,7 @@ app.command("sweep")(sweep.sweep)
 app.command("list")(listing.list_)
 app.command("compare")(compare.compare)
 app.command("replay")(replay.replay)
+app.command("report")(report.report)
 app.command("audit")(audit.audit)
 app.command("bench")(bench.bench)
 app.add_typer(history.app, name="history")

@@ -31,6 +31,8 @@ Send = Annotated[
 Expected = Annotated[list[Path] | None, _option("--expected", metavar="FILE", help="Known failures. Repeatable.")]
 Tolerances = Annotated[Path | None, _option("--tolerances", metavar="FILE", help="Override the specs' tolerances.")]
 Json = Annotated[Path | None, _option("--json", metavar="FILE", help="Write the results as JSON.")]
+Junit = Annotated[Path | None, _option("--junit", metavar="FILE", help="Write the results as JUnit XML.")]
+Html = Annotated[Path | None, _option("--html", metavar="FILE", help="Write the results as one HTML page.")]
 
 
 def output(name: str, help: str) -> Any:

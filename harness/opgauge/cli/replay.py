@@ -24,6 +24,7 @@ def replay(
     """Run a saved failure again."""
     forkserver.start()
 
+    from opgauge.backend import contract_for
     from opgauge.isolation.backend import IsolatedBackend
     from opgauge.isolation.caller import KernelCaller
     from opgauge.report.terminal import say
@@ -31,27 +32,38 @@ def replay(
     from opgauge.run.replay import load
     from opgauge.run.shrink import sizes_of
 
-    saved = load(file)
-    op, trial = saved.examiner.op, saved.examiner.trial
-    if backend == "all":
+    if backend is not None and backend.strip() in ("", "all"):
         raise SetupError("a replay runs on one backend")
-    [(source, found)] = Catalog.load().backends([backend or saved.backend], [op]).items()
+    catalog = Catalog.load()  # A plugin may define the file's dtypes.
+    saved = load(file)
+    judge, op, data = saved.judge, saved.judge.op, saved.judge.data
+    [(source, found)] = catalog.backends([backend or saved.backend], [op], timeout=timeout).items()
     if not found.ops:
         raise SetupError(f"the backend {source.label} has no {op.name}")
-    call = ", ".join(f"{name}={value!r}" for name, value in {**sizes_of(op, trial), **trial.attributes}.items())
-    say((f"{op.name}  {source.label}", "bold"), f"  {call}\nfrom {saved.case}")
+    try:
+        contract = contract_for(op, found.contracts[op.name], data.inputs, data.attributes)
+    except NotImplementedError as error:
+        raise SetupError(f"{source.label} can't replay this call: {error}") from None
+    if judge.refusals and not contract.validates:
+        raise SetupError(f"{source.label} can't replay an invalid call: its contract says that it doesn't validate")
+    call = ", ".join(f"{name}={value!r}" for name, value in {**sizes_of(op, data), **data.attributes}.items())
+    say((f"{op.name}  {source.label}", "bold"), f"  {call}\nfrom {saved.case}", (f"\ncontract: {contract}", "dim"))
     for override in saved.overrides:
         say((str(override), "yellow"))
     if in_process:
-        executor = KernelCaller(source, reraise=not saved.examiner.refusals)
-        executor.learn(op)
-        seen = executor.exercise(op.name, trial)
+        caller = KernelCaller(source, is_in_process=True, reraise=not judge.refusals)
+        caller.learn(op)
+        seen = list(caller.perform(judge.record(contract)))
     else:
-        seen = (sandbox := IsolatedBackend(source, timeout)).exercise(op, trial)
-        sandbox.close()
-        if sandbox.printed:
-            say(sandbox.printed.rstrip())
-    if fault := saved.examiner.verdict(seen).fault:
+        seen = (isolated := IsolatedBackend(source, timeout)).perform(op, judge.record(contract))
+        isolated.close()
+        if isolated.printed:
+            say(isolated.printed.rstrip())
+    verdict = judge.verdict(seen, contract)
+    for fault in verdict.faults:
         say(("FAIL", "bold red"), f"  {fault.kind}: {fault.reason}")
+    if verdict.faults:
         raise typer.Exit(1)
+    if verdict.is_inconclusive:
+        raise SetupError(f"inconclusive: {verdict.note}")
     say(("PASS", "green"), f"  when it was saved: {saved.reason}")

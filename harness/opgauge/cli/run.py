@@ -8,9 +8,10 @@ from typing import Annotated
 import typer
 
 from opgauge.cli import options
+from opgauge.cli.report import write_reports
 from opgauge.cli.running import connect, follow, leave
 from opgauge.errors import SetupError
-from opgauge.files import check_no_input, check_writable, write_atomically
+from opgauge.files import check_no_input, check_writable, is_stream, write_atomically
 from opgauge.isolation import forkserver
 from opgauge.run import DEFAULT_TIMEOUT
 
@@ -34,8 +35,8 @@ def run(
     tolerances: options.Tolerances = None,
     shrink: Annotated[float, typer.Option(metavar="SECONDS", min=0, help="Time to shrink each kind of failure.")] = 1,
     json: options.Json = None,
-    junit: Annotated[Path | None, options.output("--junit", "Write the results as JUnit XML.")] = None,
-    html: Annotated[Path | None, options.output("--html", "Write the results as one HTML page.")] = None,
+    junit: options.Junit = None,
+    html: options.Html = None,
 ) -> None:
     """Judge kernels against the specs."""
     started = time.monotonic()
@@ -47,18 +48,31 @@ def run(
             raise SetupError(f"{path} is named for two reports")
     forkserver.start()
 
-    from opgauge.report import terminal
-    from opgauge.report.replays import add_replays
-    from opgauge.report.summary import Summary
     from opgauge.run.expected import load_expected, render_expected
+    from opgauge.run.findings import Investigation
     from opgauge.run.plan import Request, RunPlan
-    from opgauge.run.results import Result
+    from opgauge.run.results import Outcome, Result
     from opgauge.user_files import plan_inputs
 
     known = list(expected or ())
-    kept = load_expected(write_expected) if write_expected and write_expected.is_file() else []
+    kept = (
+        load_expected(write_expected)
+        if write_expected and write_expected.exists() and not is_stream(write_expected)
+        else []
+    )
     known += [write_expected] if write_expected and kept else []
-    selection = (backend or (), op or (), keyword, dtype or (), suite, specs or ())
+    request = Request(
+        backends=backend or (),
+        ops=op or (),
+        keyword=keyword,
+        dtypes=dtype or (),
+        suite=suite,
+        specs=specs or (),
+        seed=seed,
+        timeout=timeout,
+        expected=known,
+        tolerances=tolerances,
+    )
     results: list[Result] = []
 
     def take(result: Result) -> tuple[str, bool]:
@@ -66,30 +80,30 @@ def run(
         return result.op, result.status == "fail"
 
     with connect(scheduler, send) as cluster:
-        plan = RunPlan(Request(*selection, seed, timeout, known, tolerances), cluster)
+        plan = RunPlan(request, cluster)
         check_no_input([json, junit, html], plan_inputs(plan, send))
         check_no_input([write_expected], plan_inputs(plan, expected=False))
         plan.require_work()
         lost = follow(plan.run(jobs), plan.size, take)
-    summary = Summary(plan, results, time.monotonic() - started)
-    with contextlib.suppress(KeyboardInterrupt):
-        add_replays(summary, 0 if summary.not_run or cluster else shrink)  # shrinking runs the kernel here
+        seconds = time.monotonic() - started
+        not_run = plan.size - len(results)
+        results = plan.in_order(results)
+        investigation = Investigation(plan, results)
+        with contextlib.suppress(KeyboardInterrupt):
+            investigation.run(shrink, runs_kernels=not not_run, jobs=jobs)
 
+    interruption = [f"interrupted: {not_run} of {plan.size} cases did not run"] if not_run else []
+    outcome = Outcome(
+        environment=plan.environment() | {"interrupted": bool(not_run)},
+        results=results,
+        findings=investigation.findings,
+        notices=[*plan.notices(results), *investigation.notices, *interruption],
+        unjudged=[] if not_run else plan.unjudged(results),
+        seconds=seconds,
+    )
     try:
-        if json:
-            from opgauge.report.json_file import render_json
-
-            write_atomically(json, render_json(summary))
-        if junit:
-            from opgauge.report.junit import render_junit
-
-            write_atomically(junit, render_junit(summary))
-        if html:
-            from opgauge.report.html import render_html
-
-            write_atomically(html, render_html(summary))
         if write_expected:
-            write_atomically(write_expected, render_expected(summary.results, kept))
+            write_atomically(write_expected, render_expected(results, kept))
     finally:
-        terminal.show(summary)
-    leave(summary.exit_status, lost)
+        write_reports(outcome, json, junit, html)
+    leave(outcome.exit_status, outcome.unjudged, lost)

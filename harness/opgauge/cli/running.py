@@ -47,9 +47,9 @@ def follow(items: Generator[T, None, None], total: int, take: Callable[[T], tupl
     return None
 
 
-def leave(status: int, lost: ClusterLost | None) -> NoReturn:
+def leave(status: int, unjudged: Sequence[str], lost: ClusterLost | None = None) -> NoReturn:
     if lost:
         raise lost
     if status == 2:
-        raise SetupError("nothing ran: every case was skipped")
+        raise SetupError("\n".join(unjudged))
     raise typer.Exit(status)

@@ -79,7 +79,7 @@ def sweep(
             write_atomically(json, report.render_json())
     finally:
         report.show()
-    leave(report.exit_status, lost)
+    leave(report.exit_status, report.unjudged, lost)
 
 
 def _setting(text: str) -> "tuple[str, Node]":

@@ -103,7 +103,7 @@ class Cluster:
             reasons = {description.unavailable: name for name, description in found.items()}
             return Description("no worker has it" + "".join(f"; {name}: {why}" for why, name in reasons.items()))
         devices = "; ".join(dict.fromkeys(description.device for description in able))
-        return replace(able[0], device=devices, ops=tuple(dict.fromkeys(op for each in able for op in each.ops)))
+        return replace(able[0], device=devices, contracts={op: c for each in able for op, c in each.contracts.items()})
 
     def _able(self, needs: Collection[tuple[str, str]]) -> frozenset[str]:
         """The workers that have each of these operations on its backend."""

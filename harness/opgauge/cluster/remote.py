@@ -23,7 +23,7 @@ from opgauge.machine import describe_machine
 from opgauge.plugins import Source
 from opgauge.run.case_runner import CaseRunner
 from opgauge.run.catalog import describe
-from opgauge.run.scheduler import perform
+from opgauge.run.scheduler import lost_judge, perform, start_runner
 from opgauge.spec.model import Operation
 
 _runs: dict[tuple[str, str], "_RemoteRun"] = {}  # by run and worker, since workers may share a process
@@ -108,7 +108,7 @@ def work(run: str, packed: bytes) -> list[Any]:
 
 def _runner(job: Job) -> CaseRunner:
     os.chdir(job.folder)
-    return CaseRunner(job.ops, job.seed, job.timeout)
+    return start_runner(job.ops, job.seed, job.timeout)
 
 
 def _describe(runner: CaseRunner, sources: Sequence[Source]) -> list[Description]:
@@ -163,7 +163,10 @@ class _RemoteRun:
         with contextlib.ExitStack() as failing:
             failing.callback(judge.close)
             failing.callback(self._busy.discard, judge)
-            result = judge.call(function, argument)
+            try:
+                result = judge.call(function, argument)
+            except WorkerLost as lost:
+                raise lost_judge(lost, self.job.timeout) if "SIGALRM" in str(lost) else lost from None
             with self._lock:
                 if self.is_closed:  # its files may have gone from under the kernel
                     raise Gone

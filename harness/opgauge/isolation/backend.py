@@ -5,12 +5,14 @@ import functools
 import math
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
-from opgauge.cases.data import CaseData
+from opgauge.contract import Contract
 from opgauge.errors import SetupError
-from opgauge.isolation.caller import Description, KernelCaller, Observation
+from opgauge.faults import Fault
+from opgauge.isolation.caller import Description, KernelCaller
+from opgauge.isolation.record import CallRecord, Observation
 from opgauge.isolation.worker import Worker, WorkerLost
-from opgauge.judge.verdict import Fault
 from opgauge.plugins import Source
 from opgauge.spec.model import Operation
 
@@ -19,12 +21,18 @@ MEMORY_ALLOWANCE = 4 << 30  # beyond what the backend holds once loaded
 MEMORY_PER_INPUT_BYTE = 16
 
 
+def memory_limit(loaded: int, input_bytes: int) -> int:
+    return loaded + MEMORY_ALLOWANCE + MEMORY_PER_INPUT_BYTE * input_bytes
+
+
 class IsolatedBackend:
     def __init__(self, source: Source, timeout: float) -> None:
-        self.source, self.timeout = source, timeout
-        self.printed = ""  # by the last trial
+        self.source = source
+        self.timeout = timeout
+        self.printed = ""  # during the last record
         self.worker: Worker[KernelCaller] | None = None
-        self._ops: dict[str, Operation] = {}
+        self._learnt: dict[str, Operation] = {}  # by this worker
+        self._contracts: dict[str, Sequence[Contract]] = {}
         self._loaded_memory = 0
         self._hangs = collections.Counter[str]()
         self._slowest = 0.0
@@ -37,37 +45,63 @@ class IsolatedBackend:
         finally:
             self.close()
 
-    def exercise(self, op: Operation, trial: CaseData) -> Observation:
-        used = self.worker is not None
-        observation = self._attempt(op, trial, fence=True)
-        fault = observation.fault
-        if fault and fault.kind == "memory" and used:  # earlier cases may have filled its caches
-            return self._attempt(op, trial, fence=True)
-        if (
-            fault
-            and fault.kind == "crash"
-            and not trial.once
-            and ("SIGSEGV" in fault.reason or "SIGBUS" in fault.reason)
-        ):
-            printed = self.printed
-            if not self._attempt(op, trial, fence=False).fault:
-                reason = f"touches memory past the end of an input: {fault.reason} when a protected page follows it"
-                return Observation(fault=Fault("overrun", reason))
-            self.printed = printed
-        return observation
+    def contracts(self, op: Operation) -> Sequence[Contract]:
+        if op.name not in self._contracts:
+            self._start(op)
+        return self._contracts[op.name]
+
+    def perform(self, op: Operation, record: CallRecord) -> list[Observation]:
+        """What each call did, up to the first that the worker didn't survive."""
+        was_used = self.worker is not None
+        seen = self._attempt(op, record)
+        if was_used and _has_fault(seen[-1], "memory"):  # earlier cases may have filled its caches
+            seen = self._attempt(op, record)
+        printed = self.printed
+        call = record.calls[len(seen) - 1]
+        if call.placement != "inside" and _has_fault(seen[-1], "crash", "SIGSEGV", "SIGBUS"):
+            rest = replace(record, calls=record.calls[len(seen) :])
+            seen[-1] = self._explained(op, replace(record, calls=[call]), seen[-1])
+            if rest.calls and not seen[-1].is_fatal:
+                seen += self.perform(op, rest)
+        self.printed = printed
+        return seen
 
     def close(self) -> None:
         if self.worker:
             self.worker.close()
-        self.worker, self._ops = None, {}
+        self.worker = None
+        self._learnt = {}
 
-    def _start(self) -> Worker[KernelCaller]:
-        if self.worker is None:
-            try:
+    def _explained(self, op: Operation, record: CallRecord, crashed: Observation) -> Observation:
+        """Repeat a call that crashed beside a protected page: with that page open, and then with it read-only."""
+        [call] = record.calls
+        calls = [replace(call, protection="open"), replace(call, protection="read-only")]
+        opened, *read_only = self._attempt(op, replace(record, calls=calls))
+        if _has_fault(opened, "crash"):
+            return crashed
+        side, page = ("past the end", "follows") if call.placement == "end" else ("before the start", "precedes")
+        is_write = any(_has_fault(each, "crash") for each in read_only)
+        what = f"writes {side} of an array" if is_write else f"touches memory {side} of an input or an output"
+        fault = Fault(
+            "overrun", f"{what}: {crashed.faults[0].reason} when a protected page {page} it", is_stray_write=is_write
+        )
+        return replace(opened, faults=[fault, *opened.faults])
+
+    def _start(self, op: Operation | None = None) -> Worker[KernelCaller]:
+        try:
+            if self.worker is None:
                 self.worker = Worker(functools.partial(KernelCaller, self.source), max(LOAD_SECONDS, self.timeout))
-            except WorkerLost as lost:
-                raise SetupError(f"the backend {self.source.label} can't be loaded: {lost}") from None
-            self._loaded_memory = self.worker.memory
+                self._loaded_memory = self.worker.memory
+            if op and self._learnt.get(op.name) is not op:
+                self.worker.timeout = max(LOAD_SECONDS, self.timeout)
+                self.worker.max_memory = math.inf
+                self._contracts[op.name] = self.worker.call(KernelCaller.learn, op)
+                self._learnt[op.name] = op
+                if len(self._learnt) == 1:  # a backend may import its library only now
+                    self._loaded_memory = self.worker.memory
+        except WorkerLost as lost:
+            self.close()
+            raise SetupError(f"the backend {self.source.label} can't be loaded: {lost}") from None
         return self.worker
 
     def _patience(self, op: Operation) -> float:
@@ -76,24 +110,31 @@ class IsolatedBackend:
             return self.timeout
         return min(self.timeout, max(2, math.ceil(20 * self._slowest)))
 
-    def _attempt(self, op: Operation, trial: CaseData, fence: bool) -> Observation:
-        worker = self._start()
-        size = sum(array.nbytes for array in trial.inputs if array is not None)
-        worker.timeout, started = self._patience(op), time.monotonic()
-        worker.max_memory = self._loaded_memory + MEMORY_ALLOWANCE + MEMORY_PER_INPUT_BYTE * size
+    def _attempt(self, op: Operation, record: CallRecord) -> list[Observation]:
+        worker = self._start(op)
+        inputs = (operand.values for operand in record.calls[0].inputs if operand)
+        worker.max_memory = memory_limit(self._loaded_memory, sum(a.nbytes for a in inputs if a is not None))
+        worker.timeout = self._patience(op)
+        started = time.monotonic()
+        seen: list[Observation] = []
         try:
-            if self._ops.get(op.name) is not op:
-                worker.call(KernelCaller.learn, op)
-                self._ops[op.name] = op
-            observation = worker.call(KernelCaller.exercise, op.name, trial, fence)
+            for observation in worker.stream(KernelCaller.perform, record):
+                twin = observation.repeats
+                seen.append(observation if twin is None else replace(observation, outputs=seen[twin].outputs))
             self._slowest = max(self._slowest, time.monotonic() - started)
         except WorkerLost as lost:
             self._hangs[op.name] += lost.kind == "hang"
-            observation = Observation(fault=Fault(lost.kind, str(lost)))
+            # A worker may also be lost just after its last call, as when that call has corrupted the heap.
+            seen[len(record.calls) - 1 :] = []
+            seen.append(Observation(faults=[Fault(lost.kind, str(lost))], is_fatal=True))
         except BaseException:
             self.close()  # its answer may still be on the way
             raise
         self.printed = worker.printed
-        if observation.fault and observation.fault.kind in ("crash", "hang", "memory", "overrun"):
+        if seen[-1].is_fatal:
             self.close()
-        return observation
+        return seen
+
+
+def _has_fault(observation: Observation, kind: str, *signals: str) -> bool:
+    return any(f.kind == kind and (not signals or any(s in f.reason for s in signals)) for f in observation.faults)

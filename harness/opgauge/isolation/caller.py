@@ -1,23 +1,26 @@
 """The side that loads a backend and calls its kernels. It watches behaviour, and leaves values to the judge."""
 
-import contextlib
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from opgauge.backend import Kernel, dtypes_of
-from opgauge.cases.data import CaseData
+from opgauge.backend import BadOutputs, Kernel, contracts_of, outputs_of
+from opgauge.contract import Contract
 from opgauge.dtypes import Array
 from opgauge.errors import SetupError
-from opgauge.isolation.guards import POISONS, Guarded, fenced
-from opgauge.judge.verdict import Fault
+from opgauge.faults import Fault
+from opgauge.isolation.guards import Arena, Guarded, room_for, same_bits
+from opgauge.isolation.process_state import FloatingPointState, forbid_fallbacks
+from opgauge.isolation.record import Call, CallRecord, Observation, Operand
 from opgauge.plugins import Source
-from opgauge.spec.document import read_bytes
+from opgauge.spec.document import Place, read_bytes
 from opgauge.spec.functions import describe_exception
-from opgauge.spec.model import Attributes, Inputs, Layout, Operation, layouts_of
+from opgauge.spec.model import Operation
+
+_KEPT_BYTES = 32 << 20  # of one arena, from one case to the next
 
 
 class KnownFailures(NamedTuple):
@@ -33,29 +36,22 @@ class Description:
 
     unavailable: str | None = None
     device: str = ""
-    ops: tuple[str, ...] = ()
+    contracts: Mapping[str, Sequence[Contract]] = field(default_factory=dict)  # of the operations that it has
+    kernel_names: Mapping[str, Place | None] = field(default_factory=dict)
     expected_failures: KnownFailures | None = None
     variants: tuple[str, ...] = ()
     worth_timing: bool = True
+    on_host: bool = True
+    is_reference: bool = False
+    floating_point_mode: str = ""  # once it is loaded
 
-
-@dataclass(frozen=True)
-class Observation:
-    """One of: the outputs of each call that gave different ones, a refusal, or a fault."""
-
-    outputs: list[list[Array]] = field(default_factory=list)
-    refusal: str | None = None  # invalid or unsupported
-    message: str = ""
-    fault: Fault | None = None
-
-
-class _Misbehaved(Exception):
-    def __init__(self, kind: str, reason: str) -> None:
-        self.fault = Fault(kind, reason)
+    @property
+    def ops(self) -> tuple[str, ...]:
+        return tuple(self.contracts)
 
 
 class KernelCaller:
-    def __init__(self, source: Source, reraise: bool = False) -> None:
+    def __init__(self, source: Source, is_in_process: bool = False, reraise: bool = False) -> None:
         """With `reraise`, a kernel's exception goes on up, to a debugger."""
         try:
             self.backend = source.load()
@@ -63,136 +59,120 @@ class KernelCaller:
             raise
         except (Exception, SystemExit) as error:
             raise SetupError(f"the backend {source.label} can't be loaded: {describe_exception(error)}") from error
+        self.is_in_process = is_in_process  # so that sending the same outputs again costs nothing
         self.reraise = reraise
         self.ops: dict[str, Operation] = {}
+        self._arenas: dict[str, Arena] = {}
 
     def describe(self, ops: Sequence[Operation]) -> Description:
+        backend = self.backend
         try:
-            if reason := self.backend.unavailable():
+            if reason := backend.unavailable():
                 return Description(str(reason))
-            names = tuple(op.name for op in ops if self.backend.supports(op))
-            backend = self.backend
             path = backend.expected_failures
-            known = KnownFailures(str(path), read_bytes(Path(path))) if path else None
-            variants = tuple(dict.fromkeys(variant for op in ops for variant in backend.variants.get(op.name, ())))
-            return Description(None, str(backend.device()), names, known, variants, backend.worth_timing)
+            return Description(
+                device=str(backend.device()),
+                contracts={op.name: contracts_of(backend, op) for op in ops if backend.supports(op)},
+                kernel_names=dict(backend.kernel_names()),
+                expected_failures=KnownFailures(str(path), read_bytes(Path(path))) if path else None,
+                variants=tuple(dict.fromkeys(variant for op in ops for variant in backend.variants.get(op.name, ()))),
+                worth_timing=bool(backend.worth_timing),
+                on_host=bool(backend.on_host),
+                is_reference=backend.is_reference,
+                floating_point_mode=FloatingPointState().mode,
+            )
         except SetupError as error:
             return Description(str(error))
         except (Exception, SystemExit) as error:
             return Description(describe_exception(error))
 
-    def learn(self, op: Operation) -> None:
+    def learn(self, op: Operation) -> Sequence[Contract]:
         self.ops[op.name] = op
+        return contracts_of(self.backend, op)
 
-    def exercise(self, name: str, trial: CaseData, fence: bool = True) -> Observation:
+    def perform(self, record: CallRecord) -> Iterator[Observation]:
+        """Make each call in turn. They share their memory, so whatever a kernel wrongly remembers shows."""
+        forbid_fallbacks()
+        state = FloatingPointState()
+        kernels: dict[int, Kernel] = {}
+        seen: list[Observation] = []
+        earlier: list[Array] = []  # what the kernel returned in its own memory, kept so that it can't be reused
+        for call in record.calls:
+            observation = self._observe(record, call, kernels, earlier)
+            if change := state.undo_change():
+                observation = replace(observation, faults=[*observation.faults, Fault("state", change)])
+            seen.append(observation)
+            twin = next((i for i, other in enumerate(seen[:-1]) if _same_outputs(other, observation)), None)
+            is_repeat = twin is not None and not self.is_in_process
+            yield replace(observation, outputs=None, repeats=twin) if is_repeat else observation
+            if observation.is_fatal:
+                break
+        self._arenas = {name: arena for name, arena in self._arenas.items() if arena.size <= _KEPT_BYTES}
+
+    def _observe(self, record: CallRecord, call: Call, kernels: dict[int, Kernel], earlier: list[Array]) -> Observation:
+        op = self.ops[record.op]
+        own = [output for output in call.outputs if output.name not in record.in_place]
+        operands = [operand for operand in (*call.inputs, *own) if operand]
+        guarded = {o.name: self._place(o, record, call, position) for position, o in enumerate(operands, 1)}
+        # Whatever a kernel does to an array's shape or flags stays with its view.
+        arrays = {name: each.array.view() for name, each in guarded.items()}
+        inputs = [arrays[operand.name] if operand else None for operand in call.inputs]
+        out = {output.name: arrays[record.in_place.get(output.name, output.name)] for output in call.outputs}
+        faults = []
         try:
             with np.errstate(all="ignore"):
-                return Observation(_Exercise(self, self.ops[name], trial).run(fence))
-        except _Misbehaved as misbehaved:
-            return Observation(fault=misbehaved.fault)
-        except (ValueError, NotImplementedError) as error:
-            if self.reraise:
-                raise
-            refusal = "unsupported" if isinstance(error, NotImplementedError) else "invalid"
-            return Observation(refusal=refusal, message=describe_exception(error))
+                if id(call.attributes) not in kernels:
+                    dtypes = {operand.name: operand.layout.dtype for operand in call.inputs if operand}
+                    kernels[id(call.attributes)] = self.backend.prepare(op, dtypes, dict(call.attributes))
+                result = kernels[id(call.attributes)].run(inputs, list(out.values()))
+            given = {name: guarded[record.in_place.get(name, name)].array for name in out}
+            returned = outputs_of(op, result, given, record.in_place)
+            faults += _reused_memory(returned, earlier, [each.array for each in guarded.values()])
+            observation = Observation([a if a is None else np.array(a, order="C") for a in returned.values()])
+        except BadOutputs as bad:
+            observation = Observation(faults=[Fault("type", str(bad))])
         except BaseException as error:
             if self.reraise or isinstance(error, SetupError):
                 raise
-            kind = "memory" if isinstance(error, MemoryError) else "crash" if isinstance(error, SystemExit) else "error"
-            return Observation(fault=Fault(kind, f"raised {describe_exception(error)}"))
+            observation = self._failure(error)
+        changed = [name for name, each in guarded.items() if name not in record.in_place.values() and each.is_changed()]
+        stray = [fault for each in guarded.values() if (fault := each.stray_write())]
+        faults = [*stray[:1], *(Fault("mutation", f"changed its input {name}") for name in changed[:1]), *faults]
+        return replace(observation, faults=[*faults, *observation.faults], is_fatal=observation.is_fatal or bool(stray))
+
+    def _place(self, operand: Operand, record: CallRecord, call: Call, position: int) -> Guarded:
+        reads_past = record.reads_past if operand.values is not None else 0
+        room = room_for(operand, record.alignment, reads_past)
+        if operand.name not in self._arenas or self._arenas[operand.name].size < room:
+            self._arenas[operand.name] = Arena(room)
+        return Guarded(operand, self._arenas[operand.name], call, record.skew * position, record.alignment, reads_past)
+
+    def _failure(self, error: BaseException) -> Observation:
+        # After an illegal access, a CUDA context fails every later call too.
+        is_lost = not isinstance(error, NotImplementedError) and not self.backend.on_host and self._has_lost_device()
+        if isinstance(error, ValueError | NotImplementedError) and not is_lost:
+            refusal = "unsupported" if isinstance(error, NotImplementedError) else "invalid"
+            return Observation(refusal=refusal, message=describe_exception(error))
+        kind = "memory" if isinstance(error, MemoryError) else "crash" if isinstance(error, SystemExit) else "error"
+        fault = Fault(kind, f"raised {describe_exception(error)}")
+        return Observation(faults=[fault], is_fatal=is_lost or kind != "error")
+
+    def _has_lost_device(self) -> bool:
+        try:
+            return bool(self.backend.unavailable())
+        except Exception:
+            return True
 
 
-class _Exercise:
-    """The calls of one trial, all but the last in the same buffers:
-
-    1. other data under a changed attribute, and 2. other data under the same attributes. Whatever a kernel
-       remembers from these spoils the next call, so they need no reference of their own.
-    3. the judged call.
-    4. the same again, with another poison, and with the inputs ending at a protected page.
-    """
-
-    def __init__(self, executor: KernelCaller, op: Operation, trial: CaseData) -> None:
-        self.backend, self.op, self.trial = executor.backend, op, trial
-        self.layouts = layouts_of(trial.inputs)
-        self.inputs = [
-            layout and self._guarded(tensor.name, layout, i)
-            for i, (tensor, layout) in enumerate(zip(op.inputs, self.layouts, strict=True))
-        ]
-
-    def run(self, fence: bool) -> list[list[Array]]:
-        trial, outputs = self.trial, self._outputs(self.trial.attributes)
-        kernel = self._prepare(trial.attributes)
-        if trial.once:
-            return [self._call(kernel, self._fill(trial.inputs, POISONS[0]), outputs, POISONS[0])]
-        if (changed := trial.decoy_attributes) is not None:
-            self._decoy(changed, None, self._outputs(changed))
-        self._decoy(trial.attributes, kernel, outputs)
-        returned = self._call(kernel, self._fill(trial.inputs, POISONS[0]), outputs, POISONS[0])
-        first = [np.array(array, order="C") for array in returned]
-
-        gaps = [trial.gaps.get(tensor.name, 0) for tensor in self.op.inputs]
-        inputs = [a if a is None else fenced(a, gap, fence) for a, gap in zip(trial.inputs, gaps, strict=True)]
-        again = self._call(kernel, inputs, outputs, POISONS[1])
-        for tensor, given, kept in zip(self.op.inputs, inputs, trial.inputs, strict=True):
-            if given is not None and kept is not None and given.tobytes() != kept.tobytes():
-                raise _Misbehaved("mutation", f"changed its input {tensor.name}")
-        ours = [guarded.array for guarded in (*self.inputs, *outputs) if guarded]
-        for output, a, b in zip(self.op.outputs, returned, again, strict=True):
-            if np.may_share_memory(a, b) and not any(np.may_share_memory(a, array) for array in ours):
-                raise _Misbehaved("state", f"returns the same memory as {output.name} on every call")
-        if all(a.tobytes() == b.tobytes() for a, b in zip(first, again, strict=True)):
-            return [first]
-        return [first, [np.array(array, order="C") for array in again]]
-
-    def _guarded(self, name: str, layout: Layout, position: int) -> Guarded:
-        return Guarded(name, layout, self.trial.gaps.get(name, 0), self.trial.skew * (position + 1))
-
-    def _outputs(self, attributes: Attributes) -> list[Guarded]:
-        layouts = self.op.output_layouts(self.op.bind(self.layouts, attributes))
-        named = zip(self.op.outputs, layouts, strict=True)
-        return [self._guarded(o.name, layout, len(self.inputs) + i) for i, (o, layout) in enumerate(named)]
-
-    def _prepare(self, attributes: Attributes) -> Kernel:
-        return self.backend.prepare(self.op, dtypes_of(self.op, self.trial.inputs), dict(attributes))
-
-    def _fill(self, values: Inputs, poison: int) -> list[Array | None]:
-        return [guarded.fill(poison, v) if guarded else None for guarded, v in zip(self.inputs, values, strict=True)]
-
-    def _decoy(self, attributes: Attributes, kernel: Kernel | None, outputs: list[Guarded]) -> None:
-        inputs = self._fill(self.trial.decoy_inputs, POISONS[1])
-        out = [guarded.fill(POISONS[1]) for guarded in outputs]
-        with contextlib.suppress(Exception):  # an exception here is another case's verdict
-            (kernel or self._prepare(attributes)).run(inputs, out)
-        self._check_memory(outputs)
-
-    def _call(self, kernel: Kernel, inputs: Inputs, outputs: list[Guarded], poison: int) -> list[Array]:
-        result = kernel.run(inputs, [guarded.fill(poison) for guarded in outputs])
-        self._check_memory(outputs)
-        return check_outputs(self.op, result, [Layout(g.array.shape, g.array.dtype) for g in outputs])
-
-    def _check_memory(self, outputs: list[Guarded]) -> None:
-        touched = [guarded for guarded in self.inputs if guarded and guarded.changed()]
-        for guarded in (*outputs, *touched):
-            if overrun := guarded.overrun():
-                raise _Misbehaved("overrun", overrun)
-        if touched:
-            raise _Misbehaved("mutation", f"changed its input {touched[0].name}")
+def _reused_memory(returned: Mapping[str, Any], earlier: list[Array], ours: Sequence[Array]) -> list[Fault]:
+    fresh = {n: a for n, a in returned.items() if a is not None and not any(np.may_share_memory(a, o) for o in ours)}
+    reused = [name for name, array in fresh.items() if any(np.may_share_memory(array, old) for old in earlier)]
+    earlier[:] = fresh.values()
+    return [Fault("state", f"returns the same memory as {name} on every call") for name in reused[:1]]
 
 
-def check_outputs(op: Operation, result: Any, layouts: Sequence[Layout]) -> list[Array]:
-    items = result if isinstance(result, tuple) or (isinstance(result, list) and len(layouts) > 1) else [result]
-    if result is None:
-        raise _Misbehaved("type", "returned None; a kernel returns its outputs, or takes a parameter named out")
-    if len(items) != len(layouts):
-        names = ", ".join(output.name for output in op.outputs)
-        raise _Misbehaved("type", f"returned {len(items)} value{'s' * (len(items) != 1)}; expected {names}")
-    arrays = []
-    for output, item, (shape, dtype) in zip(op.outputs, items, layouts, strict=True):
-        if not isinstance(item, np.ndarray | np.generic | float):
-            raise _Misbehaved("type", f"{output.name} is a {type(item).__name__}; expected a NumPy array")
-        arrays.append(array := np.asarray(item))
-        if array.dtype != dtype:
-            raise _Misbehaved("type", f"{output.name} is {array.dtype}; expected {dtype}")
-        if array.shape != shape:
-            raise _Misbehaved("type", f"{output.name} has shape {list(array.shape)}; expected {list(shape)}")
-    return arrays
+def _same_outputs(a: Observation, b: Observation) -> bool:
+    if a.outputs is None or b.outputs is None:
+        return False
+    pairs = zip(a.outputs, b.outputs, strict=True)
+    return all(x is y if x is None or y is None else x.shape == y.shape and same_bits(x, y) for x, y in pairs)

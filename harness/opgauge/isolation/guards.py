@@ -1,100 +1,134 @@
-"""Layer 3's memory: arrays between guard bytes, and arrays that end at a protected page."""
+"""Memory for a kernel's arrays: poison on every side and in every gap, and protected pages beyond."""
 
 import ctypes
-import math
 import mmap
 from typing import Any
 
 import numpy as np
 
-from opgauge.dtypes import Array, Shape
-from opgauge.spec.model import Layout
+from opgauge.cases.views import dense_strides
+from opgauge.dtypes import Array
+from opgauge.faults import Fault
+from opgauge.isolation.record import POISONS, Call, Operand, Protection
 
-# As floats the first is NaN and the second is huge, so stray reads show in sums and in maxima alike.
-# An unwritten element can't equal the right answer under both.
-POISONS = (0xFF, 0x7B)
-_GUARD = 2048
+_GUARD = 2048  # bytes of poison on each side
+_FENCE = 16 * mmap.PAGESIZE  # so that a stride of a few pages still lands in it
+_DEVICE_ALIGNMENT = 256  # of an allocation on a GPU
+_MOST_GAP_BYTES = 64 << 20  # wider gaps stay untouched, and so take no memory
+_ACCESS = {"closed": 0, "read-only": mmap.PROT_READ, "open": mmap.PROT_READ | mmap.PROT_WRITE}
 
 _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
-def _geometry(layout: Layout, gap: int) -> tuple[Shape, int]:
-    """The strides with `gap` elements between rows, and the bytes from the first element to past the last."""
-    shape, item = layout.shape, layout.dtype.itemsize
-    padded = (*shape[:-1], shape[-1] + gap) if shape else ()
-    strides = tuple(item * math.prod(padded[axis + 1 :]) for axis in range(len(shape)))
-    return strides, item * (math.prod(padded) - (gap if shape else 0)) if math.prod(shape) else 0
-
-
-class _Arena(np.ndarray[Any, Any]):
+class _Window(np.ndarray[Any, Any]):
     """Marks the bytes of an array together with its guards."""
 
 
 def surroundings(array: Array) -> tuple[Array, int] | None:
     """If the array is one of ours: its memory, guards included, and where in that it starts."""
     base = array.base
-    while isinstance(base, np.ndarray) and not isinstance(base, _Arena):
+    while isinstance(base, np.ndarray) and not isinstance(base, _Window):
         base = base.base
-    return (np.asarray(base), array.ctypes.data - base.ctypes.data) if isinstance(base, _Arena) else None
+    return (np.asarray(base), array.ctypes.data - base.ctypes.data) if isinstance(base, _Window) else None
 
 
-def _view(memory: Array, layout: Layout, start: int, strides: Shape) -> Array:
-    return np.ndarray(layout.shape, layout.dtype, memory, start, strides if 0 not in layout.shape else None)
+class Arena:
+    """Whole pages with a fence on each side. It serves one array at a time, and lasts for many calls."""
+
+    def __init__(self, least: int) -> None:
+        self.size = -(-least // _FENCE) * _FENCE
+        self.pages = mmap.mmap(-1, self.size + 2 * _FENCE, flags=mmap.MAP_PRIVATE)
+        self._address = ctypes.addressof(ctypes.c_char.from_buffer(self.pages))
+        self._protection: Protection = "open"
+
+    def protect(self, protection: Protection) -> None:
+        if protection == self._protection:
+            return
+        for start in (0, _FENCE + self.size):
+            if protection != "closed":  # what is read there must spoil a result, as any other poison does
+                self._allow(start, "open")
+                ctypes.memset(self._address + start, POISONS[0], _FENCE)
+            self._allow(start, protection)
+        self._protection = protection
+
+    def _allow(self, start: int, protection: Protection) -> None:
+        if _mprotect(self._address + start, _FENCE, _ACCESS[protection]):
+            raise MemoryError("can't protect the pages beside an array")
+
+
+def span_of(operand: Operand) -> int:
+    """The bytes from the first element to past the last."""
+    shape, dtype = operand.layout
+    last = sum((size - 1) * stride for size, stride in zip(shape, operand.strides, strict=True))
+    return 0 if 0 in shape else (last + 1) * dtype.itemsize
+
+
+def room_for(operand: Operand, alignment: int, reads_past: int) -> int:
+    return span_of(operand) + 2 * (_GUARD + alignment + _DEVICE_ALIGNMENT) + reads_past
 
 
 class Guarded:
-    """An array with poison before it, after it and between its rows, `skew` elements off a 64-byte boundary."""
+    """One array of one call, in an arena. `skew` is in elements, and the others are in bytes."""
 
-    def __init__(self, name: str, layout: Layout, gap: int, skew: int) -> None:
-        self.name, self._gap = name, gap
-        strides, span = _geometry(layout, gap)
-        self._memory = bytearray(span + 2 * _GUARD + 128)
-        self._bytes = _Arena(len(self._memory), np.uint8, self._memory)
-        address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
-        self._start = _GUARD + -address % 64 + skew * layout.dtype.itemsize % 64
-        self._end = self._start + span
-        self.array = _view(self._bytes, layout, self._start, strides)
-        self._poison, self._before = 0, b""
+    def __init__(self, operand: Operand, arena: Arena, call: Call, skew: int, alignment: int, reads_past: int) -> None:
+        self.operand = operand
+        self._poison = call.poison
+        (shape, dtype), span = operand.layout, span_of(operand)
+        alignment = max(alignment, dtype.itemsize)
+        if call.placement == "inside":
+            start = -(-(_GUARD + skew * dtype.itemsize % 64) // alignment) * alignment
+        else:
+            start = 0 if call.placement == "start" else (arena.size - reads_past - span) // alignment * alignment
+        low = max(start - _GUARD, 0) // _DEVICE_ALIGNMENT * _DEVICE_ALIGNMENT
+        high = min(start + span + reads_past + _GUARD, arena.size)
+        arena.protect(call.protection)
 
-    def fill(self, poison: int, values: Array | None = None) -> Array:
-        """Poison everything, then store `values` if this is an input."""
-        self._poison = poison
-        self._bytes.fill(poison)
-        if values is not None:
-            self.array[...] = values
-            self._before = bytes(self._memory)
-        return self.array.view()  # whatever a kernel does to the array's shape or flags stays with the view
+        window = _Window(high - low, np.uint8, arena.pages, _FENCE + low)
+        strides = tuple(stride * dtype.itemsize for stride in operand.strides) if span else None
+        self.array: Array = np.ndarray(shape, dtype, window, start - low, strides)
+        memory = np.asarray(window)
+        self._before = memory[: start - low]
+        self._within = memory[start - low :][:span]
+        self._after = memory[start - low + span :]
+        self._has_gaps = operand.strides != dense_strides(shape) and span > 0
+        self._is_sparse = span - self.array.nbytes > _MOST_GAP_BYTES
+        self._before.fill(call.poison)
+        self._after.fill(call.poison)
+        if self._is_sparse:
+            self._poison_elements()
+        elif operand.values is None or operand.strides != dense_strides(shape):
+            self._within.fill(call.poison)
+        if operand.values is not None:
+            self.array[...] = operand.values
 
-    def changed(self) -> bool:
-        """Whether an input differs from what `fill` stored."""
-        return self._memory != self._before
+    def is_changed(self) -> bool:
+        """Whether an input differs from its values."""
+        return self.operand.values is not None and not same_bits(self.array, self.operand.values)
 
-    def overrun(self) -> str | None:
-        """Words for any write outside the elements."""
-        before, after = self._memory[: self._start], self._memory[self._end :]
-        if reach := len(after.rstrip(bytes([self._poison]))):
-            return f"wrote up to {reach} bytes past the end of {self.name}"
-        if reach := len(before.lstrip(bytes([self._poison]))):
-            return f"wrote up to {reach} bytes before the start of {self.name}"
-        if self._gap and self.array.ndim > 1 and self.array.size:
-            width, stride = self.array.shape[-1] * self.array.itemsize, self.array.strides[-2]
-            gaps = self._bytes[self._start + width : self._end].reshape(-1, stride)[:, : stride - width]
-            if (gaps != self._poison).any():
-                return f"wrote between the rows of {self.name}"
-        return None
+    def stray_write(self) -> Fault | None:
+        """Any write outside the elements. This spoils them, so copy them first."""
+        poison, name = bytes([self._poison]), self.operand.name
+        if reach := len(self._after.tobytes().rstrip(poison)):
+            where = f"up to {reach} bytes past the end of {name}"
+        elif reach := len(self._before.tobytes().lstrip(poison)):
+            where = f"up to {reach} bytes before the start of {name}"
+        elif self._has_gaps and not self._is_sparse and self._has_written_gaps():
+            where = f"between the rows of {name}"
+        else:
+            return None
+        return Fault("overrun", f"wrote {where}", is_stray_write=True)
+
+    def _has_written_gaps(self) -> bool:
+        self._poison_elements()
+        return bool((self._within != self._poison).any())
+
+    def _poison_elements(self) -> None:
+        size = self.array.itemsize
+        self.array.view(f"u{size}")[...] = int.from_bytes([self._poison] * size)
 
 
-def fenced(values: Array, gap: int, protect: bool) -> Array:
-    """A copy that ends where a protected page begins, so that reading past its end is a crash."""
-    layout = Layout(values.shape, values.dtype)
-    strides, span = _geometry(layout, gap)
-    readable = -(-(span + _GUARD) // mmap.PAGESIZE) * mmap.PAGESIZE
-    pages = mmap.mmap(-1, readable + mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
-    if protect and _mprotect(ctypes.addressof(ctypes.c_char.from_buffer(pages)) + readable, mmap.PAGESIZE, 0):
-        raise OSError("can't protect the page after an input")
-    memory = _Arena(readable, np.uint8, pages)
-    memory.fill(POISONS[1])
-    array = _view(memory, layout, readable - span, strides)
-    array[...] = values
-    return array
+def same_bits(a: Array, b: Array) -> bool:
+    if a.nbytes < 1 << 16:
+        return a.tobytes() == b.tobytes()
+    return bool(np.array_equal(a.view(f"u{a.itemsize}"), b.view(f"u{b.itemsize}")))

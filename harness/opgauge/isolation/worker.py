@@ -13,7 +13,7 @@ import socket
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Concatenate, Generic, NoReturn, ParamSpec, TypeVar
@@ -29,6 +29,7 @@ P = ParamSpec("P")
 
 _POLL_SECONDS = 0.02
 _KEPT_OUTPUT = 4000  # bytes
+_RESULT, _ITEM, _ERROR = "result", "item", "error"  # the kinds of reply
 
 
 class WorkerLost(Exception):
@@ -71,6 +72,14 @@ class Worker(Generic[T]):
         result: R = self._request((method, arguments, keywords))
         return result
 
+    def stream(
+        self, method: Callable[Concatenate[T, P], Iterator[R]], *arguments: P.args, **keywords: P.kwargs
+    ) -> Iterator[R]:
+        """A generator's items as they come, so that those before a crash aren't lost. Each has the whole timeout."""
+        self._send((method, arguments, keywords))
+        while (reply := self._receive())[0] == _ITEM:
+            yield reply[1]
+
     @property
     def printed(self) -> str:
         """The end of what it printed during the last call."""
@@ -100,17 +109,26 @@ class Worker(Generic[T]):
             held.close()
 
     def _request(self, request: Any) -> Any:
+        self._send(request)
+        return self._receive()[1]
+
+    def _send(self, request: Any) -> None:
         self._printed = b""
         message = pickle.dumps(request, pickle.HIGHEST_PROTOCOL)
         try:
             self._channel.send_bytes(message)
+        except OSError:
+            raise self._crash() from None
+
+    def _receive(self) -> tuple[str, Any]:
+        try:
             self._wait()
-            succeeded, result = self._channel.recv()
+            kind, content = self._channel.recv()
         except (EOFError, OSError):
             raise self._crash() from None
-        if not succeeded:
-            raise result
-        return result
+        if kind == _ERROR:
+            raise content
+        return kind, content
 
     def _wait(self) -> None:
         deadline = time.monotonic() + self.timeout
@@ -169,21 +187,27 @@ def serve_requests(descriptor: int) -> NoReturn:
         faulthandler.enable(all_threads=False)
         sys.stdout = sys.stderr
         held: list[object] = []
+
+        def reply(kind: str, content: Any) -> None:
+            with contextlib.suppress(ValueError, OSError):
+                sys.stderr.flush()
+            channel.send_bytes(pickle.dumps((kind, content), pickle.HIGHEST_PROTOCOL))
+
         while True:
             message = channel.recv_bytes()
             try:
-                if held:
-                    method, arguments, keywords = pickle.loads(message)
-                    reply = True, method(held[0], *arguments, **keywords)
-                else:
+                if not held:
                     held.append(pickle.loads(message)())
-                    reply = True, None
+                    reply(_RESULT, None)
+                    continue
+                method, arguments, keywords = pickle.loads(message)
+                result = method(held[0], *arguments, **keywords)
+                for item in result if isinstance(result, Generator) else ():
+                    reply(_ITEM, item)
+                reply(_RESULT, None if isinstance(result, Generator) else result)
             except SetupError as error:
-                reply = False, SetupError(str(error))
+                reply(_ERROR, SetupError(str(error)))
             except Exception:  # as text: unpickling a stranger's exception would import its module
-                reply = False, RuntimeError(f"in a worker:\n{traceback.format_exc()}")
-            with contextlib.suppress(ValueError, OSError):
-                sys.stderr.flush()
-            channel.send_bytes(pickle.dumps(reply, pickle.HIGHEST_PROTOCOL))
+                reply(_ERROR, RuntimeError(f"in a worker:\n{traceback.format_exc()}"))
     finally:
         os._exit(0)

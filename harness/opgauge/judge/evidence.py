@@ -6,21 +6,20 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from opgauge.dtypes import Array, is_float, ulp
-from opgauge.isolation.guards import POISONS
+from opgauge.faults import Trait
+from opgauge.isolation.record import POISONS
 from opgauge.judge.bounds import Bound
 
 VECTOR_WIDTHS = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 _MAP_SIZE = (16, 64)
 
-VACUOUS = "~"  # marks a trait that holds only because its region is the whole output
 
-
-def traits(name: str, axes: Sequence[str], bound: Bound, got: Array, wrong: Array) -> list[str]:
-    """Each is "topic: words", the strongest first. `wrong` holds flat indices, and `axes` names the dimensions."""
+def traits(name: str, axes: Sequence[str], bound: Bound, got: Array, wrong: Array) -> list[Trait]:
+    """The strongest come first. `wrong` holds flat indices, and `axes` names the dimensions."""
     return [*_values(bound, got[wrong], wrong), *_positions(name, axes, bound.shape, wrong)]
 
 
-def _values(bound: Bound, got: Array, wrong: Array) -> Iterator[str]:
+def _values(bound: Bound, got: Array, wrong: Array) -> Iterator[Trait]:
     value, expected = got.astype(np.float64), bound.centre[wrong]
     is_close = np.abs(value - expected) <= (ulp(np.abs(expected), bound.dtype) if is_float(bound.dtype) else 1)
     leanings = {
@@ -30,7 +29,7 @@ def _values(bound: Bound, got: Array, wrong: Array) -> Iterator[str]:
         "up": value > expected,
     }
     tests = {
-        "the wrong elements were never written": got.view(np.uint8) == POISONS[0],
+        "the wrong elements were never written": np.isin(got.view(np.uint8), POISONS),
         "NaN is lost": np.isnan(expected),
         "NaN where a number belongs": np.isnan(value),
         "infinite where a finite number belongs": np.isinf(value),
@@ -41,10 +40,10 @@ def _values(bound: Bound, got: Array, wrong: Array) -> Iterator[str]:
         **{f"the errors all lean {direction}": leans for direction, leans in leanings.items()},
         "off by one in the last place": is_close,
     }
-    return (f"value: {words}" for words, holds in tests.items() if holds.all())
+    return (Trait("value", words) for words, holds in tests.items() if holds.all())
 
 
-def _positions(name: str, axes: Sequence[str], shape: tuple[int, ...], wrong: Array) -> Iterator[str]:
+def _positions(name: str, axes: Sequence[str], shape: tuple[int, ...], wrong: Array) -> Iterator[Trait]:
     if not shape:
         return
     columns, rows = shape[-1], math.prod(shape[:-1])
@@ -57,10 +56,10 @@ def _positions(name: str, axes: Sequence[str], shape: tuple[int, ...], wrong: Ar
         starts |= {f"in the last {size} % {width} {noun}s": length - length % width for width in VECTOR_WIDTHS}
         starts |= {f"at or past {noun} {1 << power}": 1 << power for power in range(20, 2, -1)}
         if last == 0:
-            yield f"{VACUOUS * (length == 1)}{noun}: errors lie in the first {noun} of {name}"
+            yield Trait(noun, f"errors lie in the first {noun} of {name}", is_vacuous=length == 1)
         for words, start in starts.items():
             if first >= start:
-                yield f"{VACUOUS * (start == 0)}{noun}: errors lie {words} of {name}"
+                yield Trait(noun, f"errors lie {words} of {name}", is_vacuous=start == 0)
 
 
 def error_map(shares: Array, shape: tuple[int, ...]) -> list[str]:

@@ -7,6 +7,8 @@ import numpy as np
 
 from opgauge.dtypes import Array
 from opgauge.judge.bounds import Bound
+from opgauge.judge.distortion import DistortionStats
+from opgauge.rounding.noise import MARGIN
 
 
 def broken_gate(gates: Mapping[str, float], stats: Mapping[str, Any], bound: Bound, got: Array) -> str | None:
@@ -14,7 +16,7 @@ def broken_gate(gates: Mapping[str, float], stats: Mapping[str, Any], bound: Bou
     for gate, limit in gates.items():
         if gate == "min_snr_bits":
             if stats["snr_bits"] < limit:
-                return f"SNR is {stats['snr_bits']:.1f} bits; the gate asks for {limit:g}"
+                return f"SNR is {stats['snr_bits']:.1f} bits; the gate asks for {limit:.3g}"
         elif gate == "max_weighted_l1":
             if stats["weighted_average_l1"] > limit:
                 return f"weighted L1 is {stats['weighted_average_l1']:.2g}; the gate allows {limit:g}"
@@ -28,3 +30,17 @@ def broken_gate(gates: Mapping[str, float], stats: Mapping[str, Any], bound: Bou
             if (count := np.count_nonzero(hit & clear)) > limit:
                 return f"{count} {what}; the gate allows {limit:g}"
     return None
+
+
+def loosened(gates: Mapping[str, float], bound: Bound, reach: Array) -> Mapping[str, float]:
+    """The gates, with room for an output whose every element has the largest deviation that a level has shown."""
+    if not np.isfinite(reach).all():
+        return {}
+    stats = DistortionStats()
+    stats.update(bound.value, bound.value + reach.reshape(-1) / MARGIN)
+    changed = dict(gates)
+    if "min_snr_bits" in gates:
+        changed["min_snr_bits"] = -float(np.logaddexp2(-gates["min_snr_bits"], -stats.snr_bits))
+    if "max_weighted_l1" in gates:
+        changed["max_weighted_l1"] += stats.weighted_average_l1
+    return changed

@@ -1,13 +1,13 @@
 """What a spec's reference function gives, and how it is called."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from opgauge.dtypes import DTYPES, Array, is_float, working_format
+from opgauge.dtypes import DTYPES, Array, is_float
+from opgauge.rounding.levels import ACCURATE, Precision
 from opgauge.spec.functions import Function, parameters_of
 from opgauge.spec.model import Attributes, Inputs, Layout, Operation, layouts_of
 
@@ -22,6 +22,7 @@ class Reference:
     low: Array | None = None  # for the `interval` rule: the ends of what is allowed
     high: Array | None = None
     alternative: Array | None = None  # another value that is right, where a definition leaves the choice
+    ignored: Array | None = None  # true at the positions that may hold anything
     context: Mapping[str, Array] = field(default_factory=dict)  # for the `check` function
 
 
@@ -37,38 +38,24 @@ def widen(inputs: Inputs) -> list[Array | None]:
 
 def evaluate_reference(op: Operation, inputs: Inputs, attributes: Attributes) -> list[Reference]:
     """Run the operation's reference on a valid call."""
-    call = _Call(op, inputs, attributes)
-    return call(call.inputs)
+    call = ReferenceCall(op, inputs, attributes)
+    return call.evaluate(call.inputs)
 
 
 def evaluate_in_float32(op: Operation, inputs: Inputs, attributes: Attributes) -> list[Reference]:
     """The reference's own formula in a kernel's precision."""
-    call = _Call(op, inputs, attributes)
-    return call([a.astype(np.float32) if a is not None and is_float(a.dtype) and a.itemsize < 8 else a for a in inputs])
+    narrow = [a.astype(np.float32) if a is not None and is_float(a.dtype) and a.itemsize < 8 else a for a in inputs]
+    return ReferenceCall(op, inputs, attributes).evaluate(narrow)
 
 
-def evaluate_with_slack(
-    op: Operation, inputs: Inputs, attributes: Attributes, elementwise: bool = False
-) -> list[Reference]:
-    """The same, with a measured slack wherever the tolerance needs one that the reference didn't give.
-
-    That takes far fewer evaluations for an operation that is known to be `elementwise`.
-    """
-    call = _Call(op, inputs, attributes)
-    references = call(call.inputs)
-    lacking = [
-        "slack" in output.tolerance.constants and reference.slack is None
-        for output, reference in zip(op.outputs, references, strict=True)
-    ]
-    if not any(lacking):
-        return references
-    slacks = _measure_slack(call, [reference.value for reference in references], elementwise)
-    return [replace(r, slack=s) if lacks else r for r, s, lacks in zip(references, slacks, lacking, strict=True)]
+def as_outputs(result: Any, count: int) -> Sequence[Any]:
+    """What a function returned, as one item for each output."""
+    return result if isinstance(result, tuple) or (isinstance(result, list) and count > 1) else [result]
 
 
 def as_references(function: Function, result: Any, op: Operation, layouts: Sequence[Layout]) -> list[Reference]:
     """Check what a spec's function returned against the spec's outputs."""
-    items = result if isinstance(result, tuple) or (isinstance(result, list) and len(layouts) > 1) else [result]
+    items = as_outputs(result, len(layouts))
     if len(items) != len(layouts):
         raise function.place.error(f"{function} returned {len(items)} values for {len(layouts)} outputs")
     references = []
@@ -83,68 +70,42 @@ def as_references(function: Function, result: Any, op: Operation, layouts: Seque
             )
         if output.tolerance.interval and (reference.low is None or reference.high is None):
             raise function.place.error(f"{function} must give {output.name} a low and a high for its interval")
-        for name in ("slack", "residual", "low", "high", "alternative"):
+        for name in ("slack", "residual", "low", "high", "alternative", "ignored"):
             shape = np.shape(getattr(reference, name))
             if len(shape) > value.ndim or any(
                 a not in (1, b) for a, b in zip(shape[::-1], value.shape[::-1], strict=False)
             ):
                 raise function.place.error(f"{function} gave {output.name} a {name} of shape {list(shape)}")
+        # Either would turn the bound inside out, and then anything would lie within it.
+        if reference.slack is not None and np.any(np.less(reference.slack, 0)):
+            raise function.place.error(f"{function} gave {output.name} a negative slack; is an abs() missing?")
+        if reference.low is not None and reference.high is not None and np.any(reference.low > reference.high):
+            raise function.place.error(f"{function} gave {output.name} a low that is above its high")
         references.append(reference if value is reference.value else replace(reference, value=value))
     return references
 
 
-class _Call:
-    def __init__(self, op: Operation, inputs: Inputs, attributes: Attributes) -> None:
-        scope = op.bind(layouts_of(inputs), attributes)
-        self.op, self.inputs, self.layouts = op, widen(inputs), op.output_layouts(scope)
-        self.keywords = dict(attributes)
-        function = op.reference.load()
-        if "dtype" in parameters_of(function) and not isinstance(function, np.ufunc):  # whose own means precision
-            self.keywords.setdefault("dtype", DTYPES[op.case_dtype(scope)])
+class ReferenceCall:
+    """The arguments of one call, as a spec's functions get them."""
 
-    def __call__(self, inputs: Inputs) -> list[Reference]:
+    def __init__(self, op: Operation, inputs: Inputs, attributes: Attributes, precision: Precision = ACCURATE) -> None:
+        self.op = op
+        self.given = inputs
+        self.inputs = widen(inputs)
+        self.attributes = attributes
+        self.precision = precision
+        self.scope = op.bind(layouts_of(inputs), attributes)
+        self.layouts = op.output_layouts(self.scope)
+
+    def keywords_for(self, function: Callable[..., Any], precision: Precision | None = None) -> dict[str, Any]:
+        """The attributes, and the case's dtype and the kernel's precision for a function that asks for them."""
+        offered = {"dtype": DTYPES[self.op.case_dtype(self.scope)], "precision": precision or self.precision}
+        wanted = () if isinstance(function, np.ufunc) else parameters_of(function)  # a ufunc's dtype is another thing
+        return {name: value for name, value in offered.items() if name in wanted} | dict(self.attributes)
+
+    def evaluate(self, inputs: Inputs) -> list[Reference]:
+        reference = self.op.reference
         with np.errstate(all="ignore"):
-            result = self.op.reference(*inputs, **self.keywords)
-        return as_references(self.op.reference, result, self.op, self.layouts)
-
-
-def _measure_slack(call: _Call, values: Sequence[Array], elementwise: bool) -> list[Array]:
-    """(fan-in + 8)·(|value| + sensitivity): a default for an operation with no derived bound.
-
-    A backward-stable kernel gives the exact result for inputs that are each off by at most one rounding for
-    every term that meets in an output (the fan-in), plus a few. The sensitivity is the largest response to
-    relative changes of the inputs, in several patterns of signs. This is an estimate, not a proof.
-    """
-    step = 2.0**-30  # small enough to stay linear, and far above the reference's own rounding
-    rng = np.random.default_rng(0)
-    floats = [i for i, a in enumerate(call.inputs) if a is not None and a.dtype == np.float64 and a.size]
-    values = [value.astype(np.float64) for value in values]
-
-    def changes(changed: Mapping[int, Array]) -> list[Array]:
-        results = call([changed.get(i, array) for i, array in enumerate(call.inputs)])
-        gaps = [np.abs(result.value - value) for result, value in zip(results, values, strict=True)]
-        return [np.where(np.isfinite(gap), gap, 0) for gap in gaps]
-
-    sensitivities, fan_ins = [np.zeros(value.shape) for value in values], [1.0] * len(values)
-    arrays: dict[int, Array] = {i: np.asarray(call.inputs[i]) for i in floats}
-    with np.errstate(all="ignore"):
-        if elementwise:  # each element meets only two changes: towards 0, and away
-            patterns = [{i: a - step * np.abs(a)} for i, a in arrays.items()]
-        else:
-            patterns = [
-                {i: a * (1 + step * rng.choice([-1.0, 1.0], a.shape)) for i, a in arrays.items()} for _ in range(6)
-            ]
-        patterns += [{i: a + step * np.abs(a)} for i, a in arrays.items()]  # Σ|x| for a sum
-        for pattern in patterns:
-            sensitivities = [np.maximum(s, gap / step) for s, gap in zip(sensitivities, changes(pattern), strict=True)]
-        for i, array in () if elementwise else arrays.items():
-            # One element reaches some outputs; counted the other way round, that is each output's fan-in.
-            nudged = array.copy()
-            nudged.flat[np.argmax(np.where(np.isfinite(array), array, -np.inf))] *= 1 + 2.0**-8
-            for j, gap in enumerate(changes({i: nudged})):
-                fan_ins[j] = max(fan_ins[j], math.ceil(np.count_nonzero(gap) * array.size / max(gap.size, 1)))
-    slacks = []
-    for value, sensitivity, fan_in, layout in zip(values, sensitivities, fan_ins, call.layouts, strict=True):
-        format = working_format(layout.dtype)
-        slacks.append((fan_in + 8) * (np.abs(value) + sensitivity + format.smallest_normal / format.unit_roundoff))
-    return slacks
+            return as_references(
+                reference, reference(*inputs, **self.keywords_for(reference.load())), self.op, self.layouts
+            )

@@ -1,54 +1,42 @@
-"""Judges the outputs of one call against its reference."""
+"""Judges the outputs of one call. Runs, sweeps, benchmarks and replays all get their verdicts here."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
-from opgauge.dtypes import Array, DType, is_float, is_subnormal, name_of, show
+from opgauge.dtypes import Array, is_float, round_to
 from opgauge.errors import Mismatch
+from opgauge.faults import Fault
 from opgauge.judge import evidence
 from opgauge.judge.bounds import Bound
-from opgauge.judge.distortion import DistortionStats
-from opgauge.judge.gates import broken_gate
-from opgauge.judge.reference import Reference, as_references, evaluate_with_slack, widen
-from opgauge.spec.model import Attributes, Inputs, Operation, Output, layouts_of
+from opgauge.judge.comparison import Comparison, Score
+from opgauge.judge.gates import broken_gate, loosened
+from opgauge.judge.reference import Reference, ReferenceCall, as_references
+from opgauge.judge.truth import Truth
+from opgauge.rounding.levels import ACCURATE, STANDARD, Precision
+from opgauge.rounding.noise import STAGES, Noise
+from opgauge.spec.model import Attributes, Inputs, Operation
 
-KINDS = ("wrong", "inexact", "state", "type", "refusal", "error", "mutation", "overrun", "crash", "hang", "memory")
+Outputs = Sequence[Array | None]  # None for one that the kernel doesn't give
 
-
-@dataclass(frozen=True)
-class Fault:
-    """Why a case fails. Failures are grouped by `kind`, which is one of `KINDS`."""
-
-    kind: str
-    reason: str
-    traits: Sequence[str] = ()
-    wrong: int = 0  # how many elements
-
-
-@dataclass(frozen=True)
-class Score:
-    """The figures of one output, on a pass too."""
-
-    share: float  # the largest error, as a share of its bound
-    stats: Mapping[str, Any]
-    histogram: Sequence[int]
-    gated: bool
-    flushed: int = 0
-    map: Sequence[str] = ()
+_STEADY_STAGE = 2  # from here on, the reach of a long sum's noise changes little
 
 
 @dataclass(frozen=True)
 class Verdict:
-    fault: Fault | None = None
+    faults: Sequence[Fault] = ()  # one at most for each output, the gravest first
     scores: Mapping[str, Score] = field(default_factory=dict)
     note: str = ""
+    is_inconclusive: bool = False  # it conforms, but only because the bound is wider than the signal
+
+    @property
+    def fault(self) -> Fault | None:
+        return self.faults[0] if self.faults else None
 
 
 class OutputJudge:
-    """The reference and the bounds of one call, computed once for any number of kernels."""
+    """The references and the bounds of one call, computed once for any number of kernels."""
 
     def __init__(
         self,
@@ -56,107 +44,155 @@ class OutputJudge:
         inputs: Inputs,
         attributes: Attributes,
         gates: Mapping[str, Mapping[str, float]],
-        references: Sequence[Reference] | None = None,
+        truth: Truth | None = None,
     ) -> None:
-        self.op, self.inputs, self.attributes, self.gates = op, inputs, attributes, gates
-        self.scope = op.bind(layouts_of(inputs), attributes)
-        self.layouts = op.output_layouts(self.scope)
-        self.references = references or evaluate_with_slack(op, inputs, attributes)
-        self._checks = list(dict.fromkeys(o.tolerance.check for o in op.outputs if o.tolerance.check))
-        self._bounds: list[Bound] | None = None
+        self.op = op
+        self.gates = gates
+        self.truth = truth or Truth(ReferenceCall(op, inputs, attributes))
+        self._bounds: dict[Truth, list[Bound]] = {}
 
-    def judge(self, outputs: Sequence[Array]) -> Verdict:
+    def judge(self, outputs: Outputs, precision: Precision = ACCURATE, scored: bool = True) -> Verdict:
+        """Without `scored`, an output that conforms gets no statistics and meets no gate."""
         with np.errstate(all="ignore"):
-            verdict = self._judge(outputs)
-            if verdict.fault and (flushed := flush_subnormals(self.inputs)):
-                other = OutputJudge(self.op, flushed, self.attributes, self.gates)._judge(outputs)
-                if not other.fault:
-                    return replace(other, note="reads subnormal inputs as zero")
-        return verdict
+            try:
+                comparisons = self.compare(outputs, precision)
+            except Mismatch as mismatch:
+                return Verdict([Fault("wrong", str(mismatch))])
+            scores: dict[str, Score] = {}
+            faults: list[Fault] = []
+            for comparison in comparisons:
+                if scored or not comparison.conforms:
+                    scores[comparison.output.name], fault = self._score(comparison, precision)
+                    faults += [fault] if fault else []
+            if faults:
+                return Verdict(sorted(faults, key=lambda fault: fault.kind != "wrong"), scores)
+            doubtful = [
+                c
+                for c in comparisons
+                if scored and (scores[c.output.name].relative_l2 > 0.25 or c.bound.added is not None)
+            ]
+            if hidden := [comparison.output.name for comparison in doubtful if comparison.hides_signal()]:
+                return Verdict((), scores, f"rounding could hide the whole of {hidden[0]}", is_inconclusive=True)
+        if any(comparison.read_as_zero is not None for comparison in comparisons):
+            return Verdict((), scores, "reads subnormal inputs as zero")
+        return Verdict((), scores, "flushes subnormal results to zero" * any(s.flushed for s in scores.values()))
 
-    def _judge(self, outputs: Sequence[Array]) -> Verdict:
+    def compare(self, outputs: Outputs, precision: Precision) -> list[Comparison]:
+        """Each output that was given, beside its bound. Mismatch if a spec's check fails."""
+        truth = self.truth.at(precision)
         try:
-            bounds = self.bounds(outputs)
-        except Mismatch as mismatch:
-            return Verdict(Fault("wrong", str(mismatch)))
-        scores, faults = {}, []
-        for output, bound, got in zip(self.op.outputs, bounds, outputs, strict=True):
-            scores[output.name], fault = self._score(output, bound, got.reshape(-1))
-            faults += [fault] if fault else []
-        note = "flushes subnormal results to zero" if any(score.flushed for score in scores.values()) else ""
-        return Verdict(min(faults, key=lambda fault: fault.kind != "wrong", default=None), scores, note)
+            comparisons = self._compare(truth, outputs, precision)
+        except Mismatch:
+            if not truth.flushed:
+                raise
+            found = self._compare(truth.flushed, outputs, precision)
+            return [replace(each, read_as_zero=np.zeros(each.got.shape, bool)) for each in found]
+        if all(comparison.conforms for comparison in comparisons) or not truth.flushed:
+            return comparisons
+        try:
+            as_zeros = self._compare(truth.flushed, outputs, precision)
+        except Mismatch:
+            return comparisons
+        return [a if a.conforms else a.or_else(b) for a, b in zip(comparisons, as_zeros, strict=True)]
 
-    def bounds(self, outputs: Sequence[Array]) -> list[Bound]:
-        if self._bounds and not self._checks:
-            return self._bounds
-        references = list(self.references)
-        for check in self._checks:
-            # It may swap in references that fit the choices which the kernel was free to make.
-            result = check(tuple(outputs), tuple(references), *widen(self.inputs), **self.attributes)
+    def _compare(self, truth: Truth, outputs: Outputs, precision: Precision) -> list[Comparison]:
+        comparisons = []
+        references = self._checked(truth, outputs, precision)
+        for i, (bound, got) in enumerate(zip(self._worst_cases(truth, references), outputs, strict=True)):
+            if got is not None:
+                flat = (
+                    got.reshape(-1)
+                    if bound.ignored is None
+                    else np.where(bound.ignored, bound.rounded, got.reshape(-1))
+                )
+                comparison = Comparison.make(self.op.outputs[i], bound, flat)
+                # The noise is that of the reference, and says nothing of other values that a check puts in its place.
+                has_noise = bool(bound.constants) and (references[i] is truth.references[i] or not bound.has_worst_case)
+                comparisons.append(_against_noise(comparison, i, truth, precision) if has_noise else comparison)
+        return comparisons
+
+    def _checked(self, truth: Truth, outputs: Outputs, precision: Precision) -> Sequence[Reference]:
+        """The references after each check, which may swap in others that fit the kernel's free choices."""
+        call, references = truth.call, truth.references
+        tolerances = [output.tolerance_in(call.scope) for output in self.op.outputs]
+        for check in dict.fromkeys(tolerance.check for tolerance in tolerances if tolerance.check):
+            whole = tuple(
+                round_to(reference.value, layout.dtype) if got is None else got
+                for got, reference, layout in zip(outputs, references, call.layouts, strict=True)
+            )
+            result = check(whole, tuple(references), *call.inputs, **call.keywords_for(check.load(), precision))
             if result is not None:
-                references = as_references(check, result, self.op, self.layouts)
-            else:
-                checked = zip(self.op.outputs, outputs, references, strict=True)
-                references = [
-                    Reference(got) if o.tolerance.check == check and not o.tolerance.constants else r
-                    for o, got, r in checked
-                ]
-        case_dtype = self.op.case_dtype(self.scope)
-        self._bounds = [
-            Bound(reference, output.tolerance, layout.dtype, case_dtype)
-            for reference, output, layout in zip(references, self.op.outputs, self.layouts, strict=True)
-        ]
-        return self._bounds
+                references = as_references(check, result, self.op, call.layouts)
+                continue
+            references = [
+                Reference(got) if tolerance.check == check and not tolerance.constants else reference
+                for tolerance, got, reference in zip(tolerances, whole, references, strict=True)
+            ]
+        return references
 
-    def _score(self, output: Output, bound: Bound, got: Array) -> tuple[Score, Fault | None]:
-        shares, flushed = bound.shares(got)
-        stats = DistortionStats()
-        stats.update(bound.value, got, rounded=None if bound.exact else bound.rounded)
-        gates = self.gates.get(output.name, {}) if output.tolerance.gated else {}
-        score = Score(float(shares.max(initial=0)), stats.summary(), evidence.histogram(shares), bool(gates), flushed)
-        if score.share > 1:
-            fault = self._out_of_bounds(output, bound, got, shares)
-        elif broken := broken_gate(gates, score.stats, bound, got):
-            fault = Fault("inexact", f"{output.name} is within its bound, but {broken}")
-        else:
+    def _worst_cases(self, truth: Truth, references: Sequence[Reference]) -> list[Bound]:
+        if references is not truth.references or truth not in self._bounds:
+            scope = truth.call.scope
+            self._bounds[truth] = [
+                Bound(reference, output.tolerance_in(scope), layout.dtype, self.op.case_dtype(scope))
+                for reference, output, layout in zip(references, self.op.outputs, truth.call.layouts, strict=True)
+            ]
+        return self._bounds[truth]
+
+    def _score(self, comparison: Comparison, precision: Precision) -> tuple[Score, Fault | None]:
+        bound, name = comparison.bound, comparison.output.name
+        gates = self.gates.get(name, {}) if bound.tolerance.gated else {}
+        score = comparison.score(gated=bool(gates))
+        if comparison.conforms and broken_gate(gates, score.stats, bound, comparison.got):
+            if added := _added_noise(bound, self.truth.at(precision), precision):
+                reach = added.at(len(STAGES) - 1)[self.op.outputs.index(comparison.output)]
+                gates = loosened(gates, bound, reach.elements)
+            comparison = replace(comparison, objection=broken_gate(gates, score.stats, bound, comparison.got) or "")
+        if comparison.conforms:
             return score, None
-        return replace(score, map=evidence.error_map(shares, bound.shape)), fault
-
-    def _out_of_bounds(self, output: Output, bound: Bound, got: Array, shares: Array) -> Fault:
-        wrong = np.flatnonzero(shares > 1)
-        errors = bound.error(got)
-        sizes = np.nan_to_num(np.abs(errors[wrong]), nan=np.inf)
-        worst = wrong[np.lexsort((-sizes, -shares[wrong]))[0]]
-        index = ", ".join(map(str, np.unravel_index(worst, bound.shape)))
-        element = f"{output.name}[{index}]" if bound.shape else output.name
-        expected = (bound.value if is_float(bound.dtype) else bound.rounded)[worst]
-        reason = f"{element} is {show(got[worst])}, expected {show(expected, got.dtype)}"
-        if np.isfinite(errors[worst]) and not bound.exact:
-            reason += f": error {abs(errors[worst]):.2g}, allowed {bound.allowed(errors)[worst]:.2g}"
-        reason += f"; {len(wrong)} of {got.size} out of bounds"
-        finite = np.abs(bound.value[np.isfinite(bound.value)])
-        scale = np.maximum(np.abs(bound.value[wrong]), np.median(finite) if finite.size else 0)
-        traits = evidence.traits(output.name, _axis_names(output), bound, got, wrong)
-        return Fault("inexact" if is_slight(sizes, scale, bound.dtype) else "wrong", reason, traits, len(wrong))
+        return replace(score, map=evidence.error_map(comparison.shares, bound.shape)), comparison.fault()
 
 
-def _axis_names(output: Output) -> tuple[str, str]:
-    """What to call the output's numbers of rows and of columns: the spec's names, where it has them."""
-    names = [str(entry) if str(entry).isidentifier() and not output.reversed else "" for entry in output.shape]
-    return names[0] if len(names) == 2 and names[0] else "rows", names[-1] if names and names[-1] else "width"
+def _against_noise(worst_case: Comparison, output: int, truth: Truth, precision: Precision) -> Comparison:
+    """Hold an output to the reach of the rounding noise too, and give it what its precision level adds.
+
+    A pass is reported against the worst case where there is one, since that doesn't depend on how many runs it took.
+    """
+    bound = worst_case.bound
+    has_slack = bool(bound.constants.get("slack"))
+    is_settled = bound.has_worst_case or not has_slack
+    if is_settled and worst_case.conforms and (not has_slack or _needs_no_noise(worst_case, truth)):
+        return worst_case
+    if is_settled and not worst_case.conforms and not _added_noise(bound, truth, precision):
+        return worst_case
+    noise = truth.noise if has_slack else None
+    found = worst_case
+    for stage in range(_STEADY_STAGE if not is_settled and truth.has_long_sums else 0, len(STAGES)):
+        found = worst_case.against(bound.with_noise(noise.at(stage)[output].elements)) if noise else worst_case
+        if found.conforms:
+            return worst_case if is_settled else found
+        if added := _added_noise(bound, truth, precision):
+            reach = added.at(stage)[output]
+            found = found.against(found.bound.widened(reach.elements))
+            found = found.with_gain_limit(reach.gain) if found.conforms else found
+            if found.conforms:
+                return worst_case if is_settled and worst_case.conforms else found
+        if stage and _is_hopeless(found):
+            break
+    return found
 
 
-def is_slight(errors: Array, scales: Array, dtype: DType) -> bool:
-    """Inexact is the right formula with too few bits: every error is small beside the values."""
-    return bool((errors <= (scales / 64 if is_float(dtype) else 1)).all() and np.isfinite(errors).all())
+def _needs_no_noise(worst_case: Comparison, truth: Truth) -> bool:
+    """The result is so close that it would pass with no noise at all, or there is none to be had."""
+    return truth.is_elementwise or worst_case.against(worst_case.bound.with_noise(0)).conforms or not truth.noise
 
 
-def flush_subnormals(inputs: Inputs) -> Inputs | None:
-    """The inputs as a kernel sees them if it flushes float32 subnormals; None if that changes nothing."""
-    flushed, changed = list(inputs), False
-    for i, array in enumerate(inputs):
-        if array is None or name_of(array.dtype) not in ("float32", "bfloat16"):
-            continue
-        if (small := is_subnormal(array)).any():
-            flushed[i], changed = np.where(small, array * np.zeros_like(array), array), True  # with their signs
-    return flushed if changed else None
+def _added_noise(bound: Bound, truth: Truth, precision: Precision) -> Noise | None:
+    """A tolerance with no slack says all that it allows, unless the kernel asks for more than the default level."""
+    applies = is_float(bound.dtype) and bound.constants and (bound.constants.get("slack") or precision != STANDARD)
+    return truth.added_by(precision) if applies else None
+
+
+def _is_hopeless(comparison: Comparison) -> bool:
+    """More runs can't make up for so many elements that are so far out."""
+    return bool(np.count_nonzero(comparison.shares > 32) > max(comparison.shares.size / 8, 16))

@@ -22,7 +22,13 @@ def show_audit(subjects: Sequence[Subject], waived: Waived) -> None:
     say()
     for subject in subjects:
         if subject.misjudged:
-            title = "false alarm" if subject.failure else "never ran" if not subject.passes else "survivor"
+            title = (
+                "false alarm"
+                if subject.failure
+                else "never ran"
+                if not (subject.passes or subject.slip)
+                else "survivor"
+            )
             say(
                 (title, "bold red"),
                 f"  {subject.op}  {subject.source.label}",
@@ -30,6 +36,9 @@ def show_audit(subjects: Sequence[Subject], waived: Waived) -> None:
             )
             if subject.failure:
                 say(f"  {subject.failure.case}: {subject.failure.reason}")
+            elif slip := subject.slip:
+                say(f"  its only failures may be slips, such as {slip.case}: {slip.reason}")
+                say(f"  if that is its fault, end its name with _{slip.kind}")
     for op, reasons in waived.items():
         for name, reason in reasons.items():
             say((f"not audited  {op}  {name}: {reason}", "dim"))
@@ -50,7 +59,7 @@ def render_audit_json(subjects: Sequence[Subject], waived: Waived, seed: int) ->
             "kernel": subject.source.label,
             "right": subject.is_right,
             "misjudged": subject.misjudged,
-            "failure": subject.failure and {key: getattr(subject.failure, key) for key in ("case", "kind", "reason")},
+            "failure": subject.failure and subject.failure._asdict(),
         }
         for subject in subjects
     ]

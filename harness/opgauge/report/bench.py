@@ -6,7 +6,7 @@ from dataclasses import asdict
 from opgauge.bench.comparison import Timing, geometric_means
 from opgauge.machine import cpu_count, cpu_name
 from opgauge.report.json_file import render_document
-from opgauge.report.terminal import Cell, say, table
+from opgauge.report.terminal import Cell, say, show_contracts, table
 from opgauge.run.plan import RunPlan
 
 
@@ -51,6 +51,7 @@ def show_timings(plan: RunPlan, timings: Sequence[Timing]) -> None:
         skipped = sum(timing.status == "skip" and timing.backend == backend.label for timing in timings)
         if not found.unavailable:
             say((f"{backend.label}: {found.device}" + f"; {skipped} workloads not supported" * bool(skipped), "dim"))
+    show_contracts(plan.environment())
     for notice in plan.notices([]):
         say((notice, "yellow"))
     say(f"{cpu_name()}; threads for each backend: {cpu_count()}. The ratio is to the fastest other backend.")

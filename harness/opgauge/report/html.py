@@ -7,10 +7,11 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from opgauge.errors import printable
+from opgauge.judge.comparison import Score
 from opgauge.judge.evidence import LEVELS
-from opgauge.judge.verdict import Score
 from opgauge.report.summary import Section, Summary
-from opgauge.report.text import figure, printable, share_text
+from opgauge.report.text import case_text, figure, level_text, share_text
 
 _LEVEL_NAMES = ["0", *(f"≤{edge:g}" if edge >= 1 else f"≤1/{1 / edge:g}" for edge in LEVELS[1:]), "more"]
 
@@ -24,7 +25,9 @@ def render_html(summary: Summary) -> str:
         lstrip_blocks=True,
     )
     environment.globals |= {
+        "case_text": case_text,
         "figure": figure,
+        "level_text": level_text,
         "share_text": share_text,
         "statistics": _statistics,
         "cells": _cells,
@@ -32,7 +35,7 @@ def render_html(summary: Summary) -> str:
     }
     page = environment.get_template("report.html").render(
         summary=summary,
-        environment=summary.environment(),
+        environment=summary.environment,
         matrix={(section.op, section.backend): (i, section) for i, section in enumerate(summary.sections)},
         ops=dict.fromkeys(section.op for section in summary.sections),
         levels=_LEVEL_NAMES,
@@ -41,7 +44,7 @@ def render_html(summary: Summary) -> str:
 
 
 def _statistics(score: Score) -> dict[str, Any]:
-    flat: dict[str, Any] = {"bound_used": score.share}
+    flat: dict[str, Any] = {"bound_used": score.share, "relative_l2": score.relative_l2}
     for name, value in score.stats.items():
         flat |= {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, Mapping) else {name: value}
     return {name: str(value) if isinstance(value, int) else figure(value) for name, value in flat.items()}
@@ -57,7 +60,7 @@ def _histograms(section: Section) -> dict[str, list[tuple[int, float]]]:
     totals: dict[str, list[int]] = {}
     for result in section.results:
         for name, score in result.outputs.items():
-            totals[name] = [
-                a + b for a, b in zip(totals.get(name, [0] * len(_LEVEL_NAMES)), score.histogram, strict=True)
-            ]
+            if score.histogram:  # which a file from an earlier release lacks
+                so_far = totals.get(name, [0] * len(_LEVEL_NAMES))
+                totals[name] = [a + b for a, b in zip(so_far, score.histogram, strict=True)]
     return {name: [(n, math.log1p(n) / math.log1p(max(*counts, 1))) for n in counts] for name, counts in totals.items()}

@@ -7,8 +7,9 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from opgauge.cases.selection import pair_id
+from opgauge.errors import printable
 from opgauge.report.summary import Section, Summary
-from opgauge.report.text import printable
+from opgauge.report.text import level_text
 from opgauge.run.results import Result
 
 
@@ -17,7 +18,7 @@ def render_junit(summary: Summary) -> str:
     for section in summary.sections:
         _add_suite(root, section, summary)
     if summary.exit_status not in (0, 1):  # The run gave no verdict, which a CI service must not show as green.
-        why = summary.notices[-1] if summary.not_run else f"the run gave no verdict: {summary.totals}"
+        why = summary.notices[-1]
         suite = _add(root, "testsuite", name="opgauge")
         _add(_add(suite, "testcase", classname="opgauge", name="complete"), "error", why, message=why)
     _count(root, tests="testcase", failures="failure", errors="error")
@@ -32,7 +33,9 @@ def _add_suite(root: Element, section: Section, summary: Summary) -> None:
     suite = _add(root, "testsuite", name=f"{section.op}.{section.backend}", time=f"{seconds:.3f}")
     properties = _add(suite, "properties")
     _add(properties, "property", name="device", value=summary.devices[section.backend])
-    _add(properties, "property", name="seed", value=summary.plan.request.seed)
+    _add(properties, "property", name="seed", value=summary.environment["seed"])
+    for contract in section.contracts:
+        _add(properties, "property", name="contract", value=contract)
     for machine in sorted({result.machine for result in section.results if result.machine}):
         _add(properties, "property", name="machine", value=machine)
     for notice in summary.notices:
@@ -47,7 +50,9 @@ def _add_case(suite: Element, result: Result, section: Section) -> None:
     output = [f"machine: {result.machine}"] if result.machine else []
     if result.status == "fail":
         finding = next(finding for finding in section.findings if finding.kind == (result.kind or ""))
-        details = "\n".join(filter(None, [result.reason, finding.pattern, finding.replay]))
+        details = "\n".join(
+            filter(None, [result.reason, finding.pattern, finding.level and level_text(finding.level), finding.replay])
+        )
         _add(case, "failure", details, type=result.kind, message=result.reason)
         output += [result.printed] if result.printed else []
     elif result.status == "xfail":

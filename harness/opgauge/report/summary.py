@@ -1,31 +1,11 @@
-"""What every report shows, worked out once."""
+"""What every report of a run shows, worked out once from its plain results."""
 
 import collections
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
-from opgauge.cases.case import Case
-from opgauge.judge.verdict import Score
-from opgauge.report import diagnosis
 from opgauge.report.text import totals_text
-from opgauge.run.plan import RunPlan
-from opgauge.run.results import Result, count_statuses, exit_status
-
-
-@dataclass
-class Finding:
-    """The failures of one kind in one operation on one backend."""
-
-    kind: str
-    failures: Sequence[Result]
-    pattern: str
-    worst: Result
-    smallest: Case
-    hint: str  # why the spec has the cases that fail most
-    shrunk: str = ""  # the sizes and the reason of the replay
-    replay: str = ""  # the command
+from opgauge.run.results import Finding, Outcome, Result, count_statuses
 
 
 @dataclass
@@ -38,106 +18,67 @@ class Section:
     counts: Mapping[str, int]
     share: float | None  # of the bound, at worst
     snr_bits: float | None
+    relative_l2: float | None
     weighted_l1: float | None
     findings: Sequence[Finding]
-    notes: Mapping[str, int] = field(default_factory=dict)  # skips, expected failures and remarks, counted
+    contracts: Sequence[str]
+    notes: Mapping[str, int]  # skips, moves, expected failures and remarks, counted
 
     @property
     def verdict(self) -> str:
-        return next(status for status in ("fail", "pass", "xfail", "skip") if self.counts[status])
+        return next(status for status in ("fail", "pass", "xfail", "inconclusive", "skip") if self.counts[status])
+
+    def result(self, case: str) -> Result:
+        return next(result for result in self.results if result.case == case)
 
 
 class Summary:
-    def __init__(self, plan: RunPlan, results: Sequence[Result], seconds: float) -> None:
-        self.plan, self.seconds = plan, seconds
-        self.cases = {task.case.id: task.case for task in plan.tasks}
-        order = {id: position for position, id in enumerate(self.cases)}
-        labels = [backend.label for backend in plan.backends]
-        self.results = sorted(results, key=lambda result: (order[result.case], labels.index(result.backend)))
-        self.counts = count_statuses(results)
-        self.not_run = plan.size - len(results)
-        self.notices = plan.notices(self.results)
-        if self.not_run:
-            self.notices.append(f"interrupted: {self.not_run} of {plan.size} cases did not run")
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+        self.environment = outcome.environment
+        self.counts = count_statuses(outcome.results)
+        self.totals = totals_text(self.counts)
+        self.devices: Mapping[str, str] = outcome.environment["backends"]
+        self.notices = [*outcome.notices, *outcome.unjudged]
+        self.exit_status = outcome.exit_status
         grouped = collections.defaultdict(list)
-        for result in self.results:
+        for result in outcome.results:
             grouped[result.op, result.backend].append(result)
         self.sections = [self._section(*key, members) for key, members in grouped.items()]
-        self.devices = plan.devices
-
-    @property
-    def exit_status(self) -> int:
-        return exit_status(self.counts, interrupted=bool(self.not_run))
-
-    @property
-    def totals(self) -> str:
-        return totals_text(self.counts)
-
-    def environment(self) -> dict[str, Any]:
-        return self.plan.environment() | {"interrupted": bool(self.not_run)}
 
     def _section(self, op: str, backend: str, results: list[Result]) -> Section:
-        scored = [result for result in results if result.outputs and result.status != "xfail"]
-        # SNR and L1 mean most on plain random data, which the gated cases have, and only within one dtype.
-        ran = {self.cases[result.case].dtype for result in scored}
-        dtype = next((d for known in self.plan.ops if known.name == op for d in known.case_dtypes if d in ran), None)
-        scores = [(self.cases[r.case], s) for r in scored for s in r.outputs.values()]
-        scores = [(case, score) for case, score in scores if case.dtype == dtype]
-        typical: list[Score] = [score for _, score in scores if score.gated]
-        typical = typical or [score for case, score in scores if case.is_plain] or [score for _, score in scores]
-        kinds = collections.Counter(result.kind or "" for result in results if result.status == "fail")
+        scored = [result for result in results if result.outputs and result.status in ("pass", "fail")]
+        # The statistics mean most on plain random data, which the gated cases have, and only within one dtype.
+        ran = dict.fromkeys(result.dtype for result in scored)
+        dtype = next((name for name in (*self.environment.get("dtypes", {}).get(op, ()), *ran) if name in ran), None)
+        scores = [(r, score) for r in scored if r.dtype == dtype for score in r.outputs.values()]
+        typical = [score for _, score in scores if score.gated] or [score for r, score in scores if r.is_plain]
+        typical = typical or [score for _, score in scores]
         return Section(
-            op,
-            backend,
-            results,
-            count_statuses(results),
-            max(map(worst_share, scored), default=None),
-            min((score.stats["snr_bits"] for score in typical), default=None),
-            max((score.stats["weighted_average_l1"] for score in typical), default=None),
-            [self._finding(kind, results) for kind, _ in kinds.most_common()],
-            _notes(results),
-        )
-
-    def _finding(self, kind: str, results: list[Result]) -> Finding:
-        failures = [result for result in results if result.status == "fail" and result.kind == kind]
-        failed = [self.cases[result.case] for result in failures]
-        passed = [self.cases[result.case] for result in results if result.status == "pass"]
-        passed = [case for case in passed if not case.refused]
-        if all(case.refused for case in failed):
-            pattern = "only in " + ", ".join(dict.fromkeys(case.group for case in failed))
-        elif found := diagnosis.conditions([c.parameters for c in failed], [c.parameters for c in passed]):
-            pattern = "only where " + " and ".join(found)
-        else:
-            pattern = "in nearly every case" if len(failed) > 4 * len(passed) else ""
-        sizes = collections.Counter(self.cases[result.case].group for result in results)
-        hits = collections.Counter(self.cases[result.case].group for result in results if result.status == "fail")
-        telling = max(failed, key=lambda case: (hits[case.group] / sizes[case.group], -case.elements))
-        is_telling = hits[telling.group] / sizes[telling.group] >= max(1 / 3, 2 * hits.total() / len(results))
-        return Finding(
-            kind,
-            failures,
-            "; ".join(filter(None, [pattern, *diagnosis.shared_traits(failures)])),
-            max(failures, key=lambda result: (_finite_share(result), -self.cases[result.case].elements)),
-            min(failed, key=lambda case: (not case.elements, case.elements)),
-            f"{telling.group}: {' '.join(telling.why.split())}"
-            if is_telling and telling.why and not telling.refused
-            else "",
+            op=op,
+            backend=backend,
+            results=results,
+            counts=count_statuses(results),
+            share=max((result.share for result in scored), default=None),
+            snr_bits=min((score.stats["snr_bits"] for score in typical), default=None),
+            relative_l2=max((score.relative_l2 for score in typical), default=None),
+            weighted_l1=max((score.stats["weighted_average_l1"] for score in typical), default=None),
+            findings=[f for f in self.outcome.findings if (f.op, f.backend) == (op, backend)],
+            contracts=self.environment.get("contracts", {}).get(backend, {}).get(op, ()),
+            notes=collections.Counter(_notes(results)),
         )
 
 
-def worst_share(result: Result) -> float:
-    return max((score.share for score in result.outputs.values()), default=0.0)
-
-
-def _finite_share(result: Result) -> float:
-    """An example with a measured error tells more than a NaN does."""
-    return share if (share := worst_share(result)) < math.inf else 0.0
-
-
-def _notes(results: Sequence[Result]) -> dict[str, int]:
-    notes = collections.Counter(result.reason for result in results if result.status == "pass" and result.reason)
-    notes.update(f"expected failure: {result.expected}" for result in results if result.status == "xfail")
-    if skips := [result.reason.partition(" is not supported: ") for result in results if result.status == "skip"]:
-        left_out = ", ".join(dict.fromkeys(what for what, _, _ in skips))
-        notes[f"skipped: {left_out}; the first gave {skips[0][2]}"] = len(skips)
-    return notes
+def _notes(results: Sequence[Result]) -> Iterator[str]:
+    first_skips: dict[str, str] = {}
+    for result in results:
+        if result.status == "pass" and result.reason:
+            yield result.reason
+        elif result.status == "inconclusive":
+            yield f"inconclusive: {result.reason}"
+        elif result.status == "xfail":
+            yield f"expected failure: {result.expected}"
+        elif result.status == "skip":
+            yield f"skipped: {first_skips.setdefault(result.left_out or result.reason, result.reason)}"
+        if result.moved:
+            yield f"moved to fit its contract: another {' and '.join(result.moved)}"

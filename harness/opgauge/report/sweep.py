@@ -6,7 +6,7 @@ from typing import Any
 
 from opgauge.dtypes import show
 from opgauge.report.json_file import render_document
-from opgauge.report.terminal import STYLES, Cell, printed_lines, say, show_ending, table
+from opgauge.report.terminal import STYLES, Cell, printed_lines, say, show_contracts, show_ending, table
 from opgauge.report.text import figure, share_text
 from opgauge.run.plan import RunPlan
 from opgauge.run.results import Result, count_statuses, exit_status
@@ -26,7 +26,8 @@ class SweepReport:
         if unfinished := sum(not sweep.is_complete for sweep in sweeps):
             self.notices.append(f"interrupted: {unfinished} of {len(sweeps)} sweeps did not finish")
         self.interrupted = bool(unfinished)
-        self.exit_status = exit_status(self.counts, self.interrupted)
+        self.unjudged = [] if unfinished else plan.unjudged(results)
+        self.exit_status = exit_status(self.counts, self.interrupted, self.unjudged)
 
     def show(self) -> None:
         header = ["sweep", "backend", "verdict", "inputs", "failed", "flushed", "largest ULP", "at", "bound used"]
@@ -40,7 +41,8 @@ class SweepReport:
             say(f"{backend}  {count} × skipped: {reason}")
         for machine in sorted({machine for sweep, _ in self.rows for machine in sweep.machines}):
             say((f"parts ran on {machine}", "dim"))
-        show_ending(self.plan, self.notices, self.counts, self.exit_status, self.seconds)
+        show_contracts(self.plan.environment())
+        show_ending(self.plan.devices, self.notices, self.counts, self.exit_status, self.seconds)
 
     def render_json(self) -> str:
         environment = self.plan.environment() | {"interrupted": self.interrupted}
@@ -63,7 +65,7 @@ def _row(sweep: Sweep, result: Result) -> list[Cell]:
 def _show_failures(sweep: Sweep, result: Result) -> None:
     say((f"\n{result.case}  {result.backend}  ", "bold"), (result.kind or "", STYLES[result.status]))
     lines = [f"expected failure: {result.expected}"] * (result.status == "xfail")
-    lines += [result.reason, *printed_lines(result)] if sweep.tally.fault else []
+    lines += [result.reason, *printed_lines(result)] if sweep.tally.faults else []
     for span in joined(sweep.tally.spans, _SHOWN_SPANS):
         ends = " to ".join(_input(sweep, end) for end in dict.fromkeys((span.first, span.last)))
         share = f"{span.failed:,} of {span.last - span.first + 1:,} fail; worst: " * (span.last > span.first)

@@ -3,17 +3,18 @@
 import collections
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from opgauge.report.summary import Finding, Section, Summary
-from opgauge.report.text import figure, printable, share_text, totals_text
-from opgauge.run.plan import RunPlan
-from opgauge.run.results import STATUSES, Result
+from opgauge.errors import printable
+from opgauge.report.summary import Section, Summary
+from opgauge.report.text import case_text, figure, level_text, share_text, totals_text
+from opgauge.run.results import STATUSES, Finding, Result
 
-STYLES = {"pass": "green", "fail": "bold red", "xfail": "yellow", "skip": "yellow"}
+STYLES = {"pass": "green", "fail": "bold red", "xfail": "yellow", "inconclusive": "yellow", "skip": "yellow"}
 _PRINTED_LINES = 3
 
 Cell = str | tuple[str, str]  # with a style
@@ -73,12 +74,13 @@ def show(summary: Summary) -> None:
             section.backend,
             *((str(section.counts[s]), STYLES[s] if section.counts[s] else "dim") for s in used),
             share_text(section.share),
+            figure(section.relative_l2, ".2g"),
             figure(section.snr_bits, ".1f", "exact"),
             figure(section.weighted_l1, ".2g"),
         ]
         for section in summary.sections
     ]
-    table(["operation", "backend", *used, "bound used", "SNR bits", "weighted L1"], rows, left=2)
+    table(["operation", "backend", *used, "bound used", "relative L2", "SNR bits", "weighted L1"], rows, left=2)
     for section in summary.sections:
         if section.findings:
             _show_failures(section)
@@ -86,13 +88,27 @@ def show(summary: Summary) -> None:
     for section in summary.sections:
         for note, count in section.notes.items():
             say(f"{section.op}  {section.backend}  {count} × {note}")
-    for machine, count in sorted(collections.Counter(r.machine for r in summary.results if r.machine).items()):
+    for machine, count in sorted(collections.Counter(r.machine for r in summary.outcome.results if r.machine).items()):
         say((f"{count} ran on {machine}", "dim"))
-    show_ending(summary.plan, summary.notices, summary.counts, summary.exit_status, summary.seconds)
+    show_contracts(summary.environment)
+    show_ending(summary.devices, summary.outcome.notices, summary.counts, summary.exit_status, summary.outcome.seconds)
 
 
-def show_ending(plan: RunPlan, notices: Sequence[str], counts: Mapping[str, int], status: int, seconds: float) -> None:
-    for backend, device in plan.devices.items():
+def show_contracts(environment: Mapping[str, Any]) -> None:
+    """Operations with the same contract share a line."""
+    for backend, by_op in environment.get("contracts", {}).items():
+        ops = collections.defaultdict(list)
+        for op, contracts in by_op.items():
+            ops[" | ".join(contracts)].append(op)
+        for contract, names in ops.items():
+            which = f" for {', '.join(names)}" * (len(ops) > 1)
+            say((f"contract of {backend}{which}: {contract}", "dim"))
+
+
+def show_ending(
+    devices: Mapping[str, str], notices: Sequence[str], counts: Mapping[str, int], status: int, seconds: float
+) -> None:
+    for backend, device in devices.items():
         if device != "host":
             say((f"{backend}: {device}", "dim"))
     for notice in notices:
@@ -105,19 +121,21 @@ def _show_failures(section: Section) -> None:
     title = f"\n{section.op}  {section.backend}  "
     say((title, "bold"), ("FAIL", STYLES["fail"]), f"  {section.counts['pass']} of {judged} passed")
     for finding in section.findings:
-        first, *rest = _lines(finding)
-        say((f"  {finding.kind:<8}", "red"), f"{len(finding.failures):>4}  {first}")
+        first, *rest = _lines(section, finding)
+        say((f"  {finding.kind:<8}", "red"), f"{len(finding.cases):>4}  {first}")
         for line in rest:
             say(" " * 16 + line)
+    if level := next((finding.level for finding in section.findings if finding.level), None):
+        say(f"  {level_text(level)}")
 
 
-def _lines(finding: Finding) -> list[str]:
-    worst = finding.worst
-    lines = [finding.pattern, f"worst: {worst.case}", f"  {worst.reason}", *printed_lines(worst)]
-    machines = sorted({result.machine for result in finding.failures} - {""})
+def _lines(section: Section, finding: Finding) -> list[str]:
+    worst, failed = section.result(finding.worst), {*finding.cases}
+    lines = [finding.pattern, f"worst: {case_text(worst)}", f"  {worst.reason}", *printed_lines(worst)]
+    machines = sorted({result.machine for result in section.results if result.case in failed} - {""})
     lines += [f"on: {'; '.join(machines)}"] * bool(machines)
     lines += [f"these fail most: {finding.hint}"] * bool(finding.hint)
-    lines += [f"smallest: {finding.shrunk}"] * bool(finding.shrunk)
+    lines += [f"smallest: {finding.smallest}"] * bool(finding.smallest)
     return [line for line in (*lines, finding.replay) if line]
 
 

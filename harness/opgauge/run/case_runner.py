@@ -1,98 +1,163 @@
 """Runs cases and gives verdicts, in a process that never loads a kernel. Every front goes through this."""
 
+import collections
 import contextlib
 import functools
+import signal
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from opgauge.cases.case import Case
 from opgauge.cases.data import make_data
 from opgauge.cases.expand import cases_of
+from opgauge.cases.fitting import Fit, fit
+from opgauge.contract import Contract
 from opgauge.errors import SetupError
+from opgauge.faults import VALUE_KINDS
 from opgauge.isolation.backend import IsolatedBackend
-from opgauge.isolation.caller import Observation
+from opgauge.isolation.record import Observation
+from opgauge.judge.verdict import Verdict
 from opgauge.plugins import Source
+from opgauge.rounding.levels import LEVELS
 from opgauge.run import DEFAULT_TIMEOUT
 from opgauge.run.case_judge import CaseJudge
 from opgauge.run.results import Result
 from opgauge.spec.model import Operation
 
+LEAST_JUDGING_SECONDS = 15.0  # a short timeout is meant for the kernel, and a reference is far slower
+
 
 class CaseRunner:
-    def __init__(self, ops: Sequence[Operation], seed: int = 0, timeout: float = DEFAULT_TIMEOUT) -> None:
-        self.ops, self.seed, self.timeout = {op.name: op for op in ops}, seed, timeout
-        self._sandboxes: dict[Source, IsolatedBackend] = {}
+    def __init__(
+        self, ops: Sequence[Operation], seed: int = 0, timeout: float = DEFAULT_TIMEOUT, owns_process: bool = False
+    ) -> None:
+        """If it `owns_process`, a spec's function that hangs ends that process, which nothing else could stop."""
+        self.ops = {op.name: op for op in ops}
+        self.seed = seed
+        self.timeout = timeout
+        self.owns_process = owns_process
+        self._backends: dict[Source, IsolatedBackend] = {}
         self._left_out: dict[tuple[Source, str, str, Any], bool] = {}
-        self._current: tuple[str, CaseJudge] | None = None
+        self._judges: dict[str, CaseJudge] = {}  # of the current case, and of where contracts have moved it
+        self._unmet_levels: dict[tuple[Source, str], set[str]] = collections.defaultdict(set)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for sandbox in self._sandboxes.values():
-            sandbox.close()
+        for backend in self._backends.values():
+            backend.close()
+
+    def pause(self, is_paused: bool) -> None:
+        """Keep the workers off the CPUs while something else is timed."""
+        for worker in filter(None, (backend.worker for backend in self._backends.values())):
+            (worker.pause if is_paused else worker.resume)()
 
     @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Keep the workers off the CPUs while something else is timed."""
-        workers = [sandbox.worker for sandbox in self._sandboxes.values() if sandbox.worker]
-        for worker in workers:
-            worker.pause()
-        yield
-        for worker in workers:
-            worker.resume()
-
-    def sandbox(self, backend: Source) -> IsolatedBackend:
-        if backend not in self._sandboxes:
-            self._sandboxes[backend] = IsolatedBackend(backend, self.timeout)
-        return self._sandboxes[backend]
-
-    def examiner(self, case: Case) -> CaseJudge:
-        if not self._current or self._current[0] != case.id:
-            op = self.ops[case.op]
-            self._current = case.id, CaseJudge(op, make_data(op, case, self.seed))
-        return self._current[1]
-
-    def run(self, case: Case, backend: Source) -> Result:
-        started = time.perf_counter()
-        examiner, sandbox = self.examiner(case), self.sandbox(backend)
-        seen = sandbox.exercise(examiner.op, examiner.trial)
-        printed = sandbox.printed
-        result = functools.partial(Result, backend.label, case.op, case.id)
-        if reason := self.skip_reason(case, backend, seen):
-            return result("skip", reason)
+    def judging(self, case: Case) -> Iterator[None]:
+        """Around anything that runs a spec's own code."""
+        if self.owns_process:  # The signal's default action also ends code that is stuck outside Python.
+            signal.setitimer(signal.ITIMER_REAL, min(max(self.timeout, LEAST_JUDGING_SECONDS), 1e8))
         try:
-            verdict = examiner.verdict(seen)
+            yield
         except SetupError as error:
             raise SetupError(f"{error}\n  in the case {case.id}") from None
-        seconds = time.perf_counter() - started
+        finally:
+            if self.owns_process:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+
+    def isolated(self, source: Source) -> IsolatedBackend:
+        if source not in self._backends:
+            self._backends[source] = IsolatedBackend(source, self.timeout)
+        return self._backends[source]
+
+    def fit(self, case: Case, source: Source) -> Fit | str:
+        op = self.ops[case.op]
+        return fit(op, case, self.isolated(source).contracts(op))
+
+    def judge_of(self, fitted: Fit) -> CaseJudge:
+        case = fitted.case
+        if (key := repr((case.id, case.parameters, fitted.moved))) not in self._judges:
+            self._judges = {k: judge for k, judge in self._judges.items() if k.startswith(f"({case.id!r}")}
+            with self.judging(case):
+                self._judges[key] = CaseJudge(self.ops[case.op], make_data(self.ops[case.op], case, self.seed))
+        return self._judges[key]
+
+    def run(self, case: Case, source: Source) -> Result:
+        started = time.perf_counter()
+        result = functools.partial(Result, source.label, case.op, case.id, is_plain=case.is_plain)
+        if isinstance(fitted := self.fit(case, source), str):
+            return result("skip", fitted, left_out=fitted)
+        judge, backend = self.judge_of(fitted), self.isolated(source)
+        seen = backend.perform(judge.op, judge.record(fitted.contract))
+        printed = backend.printed
+        if skip := self.skip(fitted.case, source, seen):
+            return result("skip", f"{skip[0]}: {skip[1]}", left_out=skip[0])
+        with self.judging(case):
+            verdict = judge.verdict(seen, fitted.contract)
+            meets = self._levels_met(source, judge, seen, fitted.contract, verdict)
+        judged = result(
+            "pass", verdict.note, outputs=verdict.scores, moved=fitted.moved, seconds=time.perf_counter() - started
+        )
         if fault := verdict.fault:
-            return result("fail", fault.reason, fault.kind, fault.traits, fault.wrong, verdict.scores, printed, seconds)
-        return result("pass", verdict.note, outputs=verdict.scores, seconds=seconds)
+            return replace(
+                judged,
+                status="fail",
+                reason=fault.reason,
+                kind=fault.kind,
+                faults=verdict.faults,
+                printed=printed,
+                meets=meets,
+            )
+        return replace(judged, status="inconclusive") if verdict.is_inconclusive else judged
 
-    def skip_reason(self, case: Case, backend: Source, seen: Observation) -> str | None:
-        what = seen.refusal == "unsupported" and self._unsupported(case, backend)
-        return f"{what} is not supported: {seen.message}" if what else None
+    def skip(self, case: Case, source: Source, seen: Sequence[Observation]) -> tuple[str, str] | None:
+        """What the kernel may leave out and did, and its own words."""
+        if any(each.outputs is not None or any(f.kind != "error" for f in each.faults) for each in seen):
+            return None
+        message = seen[0].message or seen[0].faults[0].reason
+        if seen[0].refusal == "unsupported" and (what := self._unsupported(case, source)):
+            return f"{what} is not supported", message
+        if case.may_decline and not any(each.is_fatal for each in seen):
+            return "it raises on an unusual layout or mix of dtypes", message
+        return None
 
-    def _unsupported(self, case: Case, backend: Source) -> str | None:
+    def _levels_met(
+        self, source: Source, judge: CaseJudge, seen: Sequence[Observation], contract: Contract, verdict: Verdict
+    ) -> list[str]:
+        """The looser levels at which these outputs conform. One that this kernel has missed isn't tried again."""
+        if not verdict.faults or any(fault.kind not in VALUE_KINDS for fault in verdict.faults):
+            return []
+        unmet = self._unmet_levels[source, judge.op.name]
+        levels = [level for level in LEVELS if level not in contract.level and level not in unmet]
+        unmet.update(
+            level for level in levels if judge.verdict(seen, contract, contract.level.with_level(level)).faults
+        )
+        return [level for level in levels if level not in unmet]
+
+    def _unsupported(self, case: Case, source: Source) -> str | None:
         """The dtype or enumerated value of this case that the backend refuses in every case, if there is one.
 
         Asking the backend, rather than looking at other results, keeps the verdict the same under any selection.
         """
         op = self.ops[case.op]
+
+        def is_refused(fitted: Fit) -> bool:
+            judge = CaseJudge(op, make_data(op, fitted.case, self.seed))
+            record = judge.record(fitted.contract)
+            return (
+                self.isolated(source).perform(op, replace(record, calls=record.calls[:1]))[0].refusal == "unsupported"
+            )
+
         for name, value in _enumerated(op, case).items():
-            key = (backend, op.name, name, value)
+            key = (source, op.name, name, value)
             if key not in self._left_out:
-                alike = [c for c in cases_of(op) if not c.refused and _enumerated(op, c).get(name) == value]
                 # A kernel may well answer an empty call before it looks at anything else.
-                alike = [c for c in alike if all(0 not in d.layout.shape for d in c.draws.values() if d)]
-                alike.sort(key=lambda c: c.elements)
-                self._left_out[key] = bool(alike) and all(
-                    self.sandbox(backend).exercise(op, make_data(op, c, self.seed)).refusal == "unsupported"
-                    for c in alike
-                )
+                alike = [c for c in cases_of(op) if c.is_substantial and _enumerated(op, c).get(name) == value]
+                fits = (self.fit(c, source) for c in sorted(alike, key=lambda c: c.elements))
+                self._left_out[key] = bool(alike) and all(is_refused(f) for f in fits if isinstance(f, Fit))
             if self._left_out[key]:
                 return str(value) if name == "dtype" else f"{name} = {value}"
         return None

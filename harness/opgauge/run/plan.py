@@ -3,18 +3,20 @@
 import functools
 import itertools
 import math
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from opgauge.cases.case import Case
 from opgauge.cases.expand import benchmarks_of, cases_of
+from opgauge.cases.fitting import Fit, fit
 from opgauge.cases.selection import Cases, choose_cases, choose_operations, keyword_filter, narrowed, pair_id
 from opgauge.errors import SetupError
 from opgauge.isolation.caller import Description
 from opgauge.machine import cpu_count, describe_machine
-from opgauge.plugins import Source
-from opgauge.run import DEFAULT_TIMEOUT, expected
+from opgauge.plugins import Source, find_backend
+from opgauge.run import DEFAULT_TIMEOUT, coverage, expected
 from opgauge.run.case_runner import CaseTask
 from opgauge.run.catalog import Catalog
 from opgauge.run.results import Result
@@ -51,6 +53,8 @@ class RunPlan:
         if not request.timeout > 0:
             raise SetupError(f"the timeout must be above 0 seconds, not {request.timeout}")
         self.request, self.cluster, matches = request, cluster, keyword_filter(request.keyword)
+        if not all(name.strip() for name in request.backends):  # such as a shell variable that isn't set
+            raise SetupError("the name of a backend is empty")
         self.catalog = Catalog.load(request.specs)
         operations: Mapping[str, Operation] = self.catalog.operations
         overrides: list[Override] = []
@@ -78,15 +82,42 @@ class RunPlan:
             backend.label: given + (read(*found.expected_failures) if found.expected_failures else [])
             for backend, found in self.backends.items()
         }
-        pairs = [
-            (case, backend)
-            for case in choose_cases(self.ops, request.suite, request.dtypes, cases)
-            for backend, found in self.backends.items()
-            if case.op in found.ops and matches(pair_id(case.id, backend.label))
+        self._remarks = [
+            *(n for b, found in self.backends.items() for n in coverage.misspelt_kernels(b.label, found, operations)),
+            *(n for op in self.ops if op.name in self.catalog.own for n in coverage.left_out_suites(op, request.suite)),
         ]
+        for op, found in itertools.product(self.ops, self.backends.values()):
+            coverage.check_contracts(op, found)
+        pairs = [pair for pair in self._pairs(cases) if matches(pair_id(pair[0].id, pair[1].label))]
         wanted = narrowed(request.keyword, pairs, lambda pair: (pair[0].id, pair_id(pair[0].id, pair[1].label)))
         by_case = itertools.groupby(wanted, key=lambda pair: pair[0])
         self.tasks = [CaseTask(case, [backend for _, backend in group]) for case, group in by_case]
+        self.named = coverage.Named(
+            backends=[find_backend(name, self.catalog.plugins).label for name in request.backends if name != "all"],
+            ops=request.ops,
+            dtypes=request.dtypes,
+            references=[source.label for source, found in self.backends.items() if found.is_reference],
+        )
+
+    def _pairs(self, cases: Cases | None) -> Iterator[tuple[Case, Source]]:
+        """A kernel that takes only some values of a list that takes turns also gets the turns that it would miss."""
+        request = self.request
+        usual = choose_cases(self.ops, request.suite, request.dtypes, cases)
+        yield from (
+            (case, source) for case in usual for source, found in self.backends.items() if case.op in found.contracts
+        )
+        known = {case.id for case in usual}
+        for (source, found), op in itertools.product(self.backends.items(), self.ops):
+            if cases or request.suite == "benchmark" or not (crossed := _restricted(op, found)):
+                continue
+            for case in choose_cases([op], request.suite, request.dtypes, functools.partial(cases_of, crossed=crossed)):
+                if case.id not in known and isinstance(fit(op, case, found.contracts[op.name]), Fit):
+                    yield case, source
+
+    @property
+    def usual_jobs(self) -> int:
+        """Each job opens every device anew, and a context on a GPU can take gigabytes."""
+        return cpu_count() if all(found.on_host for found in self.backends.values()) else 1
 
     @property
     def size(self) -> int:
@@ -105,20 +136,45 @@ class RunPlan:
             "seed": self.request.seed,
             "suite": self.request.suite,
             "backends": self.devices,
+            "contracts": {
+                source.label: {
+                    op.name: [*map(str, found.contracts[op.name])] for op in self.ops if op.name in found.contracts
+                }
+                for source, found in self.backends.items()
+            },
+            "dtypes": {op.name: op.case_dtypes for op in self.ops},
             "machines": machines,
             "tolerance_overrides": [asdict(override) for override in self.overrides],
         }
 
     def require_kernels(self) -> None:
-        if not self.ops:
-            names = ", ".join(backend.label for backend in self.backends) or "no backend"
-            wanted = ", ".join(self.request.ops or self.catalog.operations)
-            raise SetupError(f"nothing to run: {names} has no kernel for any of: {wanted}")
+        """Every backend and operation that the user named has a kernel to run."""
+        wanted = ", ".join(self.request.ops or self.catalog.operations)
+        problems = [
+            f"{source.label} has no kernel for any of: {wanted}" + _variants_hint(found)
+            for source, found in self.backends.items()
+            if source.label in self.named.backends and not found.contracts
+        ]
+        names = ", ".join(source.label for source in self.backends)
+        have = {op.name for op in self.ops}
+        problems += [f"there is no kernel for {name} in {names}" for name in self.request.ops if name not in have]
+        if problems or not self.ops:
+            unavailable = [
+                f"{b.label} is unavailable: {d.unavailable}" for b, d in self.backends.items() if d.unavailable
+            ]
+            first = problems[0] if problems else f"no backend has a kernel for any of: {wanted}"
+            raise SetupError("\n".join([f"nothing to run: {first}", *unavailable, *self._remarks]))
 
     def require_work(self) -> None:
         self.require_kernels()
         if not self.tasks:
             raise SetupError("nothing to run: no case matches the selection; `opgauge list cases` shows them")
+
+    def unjudged(self, results: Sequence[Result]) -> list[str]:
+        """Words for whatever the user named that these results give no verdict on."""
+        return self.named.unjudged(
+            [(task.case, source.label) for task in self.tasks for source in task.backends], results
+        )
 
     def settle(self, result: Result) -> Result:
         return expected.settle(result, self.expected[result.backend])
@@ -132,17 +188,30 @@ class RunPlan:
     def run(self, jobs: int | None = None) -> Generator[Result, None, None]:
         """Results as they come. Closing the iterator stops the workers."""
         useful = math.ceil(len(self.tasks) / _CASES_WORTH_A_CORE)
-        jobs = min(jobs, len(self.tasks)) if jobs else min(cpu_count(), max(useful, 2), len(self.tasks))
+        jobs = min(jobs or min(self.usual_jobs, max(useful, 2)), len(self.tasks))
         results = self.execute(self.tasks, jobs, _CASES_WORTH_A_TASK)
         try:
             yield from map(self.settle, results)
         finally:
             results.close()
 
+    def in_order(self, results: Iterable[Result]) -> list[Result]:
+        """By operation, then as the spec has its cases, then by backend."""
+        ops = [op.name for op in self.ops]
+        cases = {task.case.id: position for position, task in enumerate(self.tasks)}
+        backends = [source.label for source in self.backends]
+        return sorted(results, key=lambda r: (ops.index(r.op), cases[r.case], backends.index(r.backend)))
+
     def notices(self, results: Sequence[Result]) -> list[str]:
         """What every report says besides the verdicts."""
         notices = [f"the plugin {p.entry.name} is broken: {p.error}" for p in self.catalog.plugins if p.error]
         notices += [f"{b.label} is unavailable: {d.unavailable}" for b, d in self.backends.items() if d.unavailable]
+        notices += [
+            f"loading {source.label} changed the floating-point mode: its process {found.floating_point_mode}"
+            for source, found in self.backends.items()
+            if found.floating_point_mode
+        ]
+        notices += self._remarks
         notices += map(str, self.overrides)
         notices += self.cluster.notices if self.cluster else []
         notices += [
@@ -158,8 +227,19 @@ class RunPlan:
 
     def _unmatched(self, entries: Sequence[expected.ExpectedFailure]) -> Iterable[str]:
         ids = [case.id for op in self.ops for case in (*cases_of(op), *benchmarks_of(op))]
+        ids += [task.case.id for task in self.tasks]
         in_use = {op.name for op in self.ops} - {*self.catalog.replaced}
         return expected.unmatched(entries, ids, [name for name in self.catalog.operations if name not in in_use])
+
+
+def _restricted(op: Operation, found: Description) -> frozenset[str]:
+    """The enumerated attributes that a backend's contracts have conditions on."""
+    conditions = [condition for contract in found.contracts.get(op.name, ()) for condition in contract.conditions]
+    return frozenset(n for c in conditions for n in c.names if n in op.attributes and op.attributes[n].values)
+
+
+def _variants_hint(found: Description) -> str:
+    return f"; its variants run under the option variant=: {', '.join(found.variants)}" * bool(found.variants)
 
 
 def _with_workloads(op: Operation, texts: Sequence[str]) -> Operation:

@@ -1,19 +1,75 @@
-"""Spreads tasks over judge processes, one for each core."""
+"""Judge processes, and how tasks are spread over them."""
 
 import functools
 import queue
 import threading
-from collections.abc import Generator, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import threadpoolctl
 
 from opgauge.errors import SetupError
 from opgauge.isolation.worker import Worker, WorkerLost
-from opgauge.run.case_runner import CaseRunner, CaseTask
+from opgauge.run.case_runner import LEAST_JUDGING_SECONDS, CaseRunner, CaseTask
 from opgauge.spec.model import Operation
+
+R = TypeVar("R")
+P = ParamSpec("P")
+
+
+def start_runner(ops: Sequence[Operation], seed: int, timeout: float) -> CaseRunner:
+    """In a process of its own. There is one for each core, so more BLAS threads would only fight the others."""
+    threadpoolctl.threadpool_limits(1)
+    return CaseRunner(ops, seed, timeout, owns_process=True)
 
 
 def perform(runner: CaseRunner, task: CaseTask) -> list[Any]:
     return task.perform(runner)
+
+
+def lost_judge(lost: WorkerLost, timeout: float, case: str = "") -> SetupError:
+    where = f" in the case {case}" * bool(case)
+    if "SIGALRM" in str(lost):
+        limit = max(timeout, LEAST_JUDGING_SECONDS)
+        return SetupError(f"the spec's own code gave no answer within {limit:g} s{where}; --timeout allows more")
+    return SetupError(f"the process that computes references was lost{where}: {lost}")
+
+
+class JudgeProcess:
+    """A `CaseRunner` in a process that is started when it is first needed, and again after it is lost."""
+
+    def __init__(self, ops: Sequence[Operation], seed: int, timeout: float) -> None:
+        self.timeout = timeout
+        self._start = functools.partial(start_runner, ops, seed, timeout)
+        self._worker: Worker[CaseRunner] | None = None
+
+    def perform(self, task: CaseTask) -> list[Any]:
+        return self._call(task.case.id, perform, task)
+
+    def call(self, function: Callable[Concatenate[CaseRunner, P], R], *arguments: P.args, **keywords: P.kwargs) -> R:
+        return self._call("", function, *arguments, **keywords)
+
+    def kill(self) -> None:
+        """Safe from any thread."""
+        if worker := self._worker:
+            worker.kill()
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()
+        self._worker = None
+
+    def _call(self, case: str, function: Callable[..., R], *arguments: Any, **keywords: Any) -> R:
+        try:
+            self._worker = self._worker or Worker(self._start)
+            return self._worker.call(function, *arguments, **keywords)
+        except SetupError:
+            raise
+        except BaseException as error:
+            self.close()  # its answer may still be on the way
+            if isinstance(error, WorkerLost):
+                raise lost_judge(error, self.timeout, case) from None
+            raise
 
 
 def execute(
@@ -22,32 +78,26 @@ def execute(
     """Results as they come. `tasks` is read as judges become free; closing the iterator stops every worker."""
     pending, lock, stopped = iter(tasks), threading.Lock(), threading.Event()
     finished: queue.SimpleQueue[list[Any] | BaseException | None] = queue.SimpleQueue()
-    judges: list[Worker[CaseRunner]] = []
+    judges = [JudgeProcess(ops, seed, timeout) for _ in range(jobs)]
 
     def take() -> CaseTask | None:
         with lock:
             return None if stopped.is_set() else next(pending, None)
 
-    def drive() -> None:
-        judge = task = None
+    def drive(judge: JudgeProcess) -> None:
         try:
-            judges.append(judge := Worker(functools.partial(CaseRunner, ops, seed, timeout)))
             while task := take():
-                finished.put(judge.call(perform, task))
-        except WorkerLost as lost:
-            where = f" in the case {task.case.id}" if task else ""
-            finished.put(SetupError(f"the process that computes references was lost{where}: {lost}"))
+                finished.put(judge.perform(task))
         except BaseException as error:
             finished.put(error)
         finally:
-            if judge:
-                judge.close()
+            judge.close()
             finished.put(None)
 
-    for _ in range(jobs):
-        threading.Thread(target=drive, daemon=True).start()
+    for judge in judges:
+        threading.Thread(target=drive, args=[judge], daemon=True).start()
     try:
-        for _ in range(jobs):
+        for _ in judges:
             while (message := finished.get()) is not None:
                 if isinstance(message, BaseException):
                     raise message

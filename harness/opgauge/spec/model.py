@@ -139,6 +139,12 @@ class Tolerance:
 class Output(Tensor):
     tolerance: Tolerance
     reversed: Expression | None  # when its axes come in reverse order
+    optional: bool = False  # whether a kernel may give None for it
+    overrides: tuple[tuple[Expression, Tolerance], ...] = ()  # a project's tolerances for some of the calls
+
+    def tolerance_in(self, scope: Scope) -> Tolerance:
+        applying = (tolerance for when, tolerance in self.overrides if {*when.names} <= scope.keys() and when(scope))
+        return next(applying, self.tolerance)
 
     def layout(self, scope: Scope) -> Layout:
         shape, dtype = super().layout(scope)
@@ -216,11 +222,25 @@ class Operation:
         """The name of each `...` of the inputs."""
         return tuple({entry.name: 0 for tensor in self.inputs for entry in tensor.shape if isinstance(entry, Dims)})
 
+    @functools.cached_property
+    def names(self) -> list[str]:
+        """All that a condition on a call can use. An input's name stands for its dtype."""
+        entries = [entry for tensor in self.inputs for entry in tensor.shape]
+        sizes = [entry.name if isinstance(entry, Dims) else entry.text for entry in entries]
+        inputs = [tensor.name for tensor in self.inputs]
+        return [
+            *dict.fromkeys([*filter(str.isidentifier, sizes), *self.sizes, *self.attributes, *self.dtypes, *inputs])
+        ]
+
     def dtypes_of(self, tensor: Tensor) -> tuple[str, ...]:
         """All that the array can be, without the `also` of an input."""
         if tensor.dtype in self.attributes and tensor.dtype not in DTYPES:
             return self.attributes[tensor.dtype].values
         return self.dtypes.get(tensor.dtype, (tensor.dtype,))
+
+    def has_mixed_dtypes(self, scope: Scope) -> bool:
+        """Whether an input of the call has one of its `also` dtypes, and not that of the others."""
+        return any(scope[t.name] in t.also and scope[t.name] != scope.get(t.dtype, t.dtype) for t in self.inputs)
 
     def can_cut(self, size: str) -> bool:
         """Whether a call with only some positions of this size keeps its indices, relations and declared sizes.
@@ -337,7 +357,8 @@ class Operation:
         for tensor, array in zip((*self.inputs, *self.outputs), (*inputs, *(out or ())), strict=False):
             if tensor.strided and array is not None and array.ndim == 2 and len(array) > 1:
                 stride, width = array.strides[0] // array.itemsize, array.shape[1]
-                if stride < width and abs(array.strides[1]) <= array.itemsize:
+                is_broadcast_input = not stride and isinstance(tensor, Input)
+                if abs(stride) < width and not is_broadcast_input and abs(array.strides[1]) <= array.itemsize:
                     raise ValueError(f"the rows of {tensor.name} are {width} wide but {stride} apart")
         return layouts
 

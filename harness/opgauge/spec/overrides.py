@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from opgauge.spec.document import Node, parse, read_bytes
+from opgauge.spec.grammar import expression
 from opgauge.spec.model import Operation
 from opgauge.spec.reader import read_tolerance
 
@@ -19,10 +20,12 @@ class Override:
     replaces: str
     gates: bool  # whether the output's gates still apply
     reason: str
+    when: str = ""  # the calls that it is for, if not all
 
     def __str__(self) -> str:
+        where = f" where {self.when}" * bool(self.when)
         gates = "" if self.gates else ", and its gates are off"
-        change = f"{self.op} {self.output} is held to {self.tolerance} instead of {self.replaces}{gates}"
+        change = f"{self.op} {self.output} is held to {self.tolerance} instead of {self.replaces}{where}{gates}"
         return f"tolerance overridden: {change} ({self.reason})"
 
 
@@ -37,10 +40,17 @@ def load_overrides(path: Path, operations: Mapping[str, Operation]) -> tuple[dic
 
 def apply_overrides(op: Operation, section: Node) -> tuple[Operation, list[Override]]:
     outputs, overrides = {output.name: output for output in op.outputs}, []
-    for name, node in section.fields((), outputs).items():
-        fields = node.fields(("tolerance", "reason"), ("gates",))
-        before, tolerance = outputs[name].tolerance, read_tolerance(fields["tolerance"], op.case_dtypes)
-        gated = "gates" not in fields or fields["gates"].boolean()
-        outputs[name] = replace(outputs[name], tolerance=replace(tolerance, gated=gated))
-        overrides.append(Override(op.name, name, str(tolerance), str(before), gated, fields["reason"].text()))
+    for name, entries in section.fields((), outputs).items():
+        before = str(outputs[name].tolerance)
+        for node in entries.items():
+            fields = node.fields(("tolerance", "reason"), ("gates", "when"))
+            gated = "gates" not in fields or fields["gates"].boolean()
+            tolerance = replace(read_tolerance(fields["tolerance"], op.case_dtypes), gated=gated)
+            when = expression(fields["when"], op.names) if "when" in fields else None
+            if when:
+                outputs[name] = replace(outputs[name], overrides=(*outputs[name].overrides, (when, tolerance)))
+            else:
+                outputs[name] = replace(outputs[name], tolerance=tolerance)
+            reason = fields["reason"].text()
+            overrides.append(Override(op.name, name, str(tolerance), before, gated, reason, when=str(when or "")))
     return replace(op, outputs=tuple(outputs.values()), overrides=section), overrides

@@ -44,7 +44,9 @@ def spec_files(directories: Iterable[Path]) -> list[Path]:
             for path in entries
             if path.suffix.lower() in (".yaml", ".yml")
             and not path.name.startswith(".")
-            and not path.stem.endswith((".expected", "tolerances"))  # our other YAML files may lie beside them
+            and not path.stem.endswith(
+                (".expected", ".contract", "tolerances")
+            )  # our other YAML files may lie beside them
         ]
         if not found:
             raise SetupError(f"{directory}: no .yaml or .yml specs there")
@@ -279,7 +281,7 @@ def _input(node: Node, variables: Mapping[str, Sequence[str]], names: _Names) ->
 
 
 def _output(node: Node, op: Operation, names: _Names) -> Output:
-    fields = node.fields(("dtype", "shape"), ("tolerance", "reversed", "strided"))
+    fields = node.fields(("dtype", "shape"), ("tolerance", "reversed", "strided", "optional"))
     naming_dtypes = [a.name for a in op.attributes.values() if a.values and {*a.values} <= DTYPES.keys()]
     name, dtype, shape, strided = _tensor(node, [*op.dtypes, *naming_dtypes], names)
     if name in names:
@@ -290,7 +292,9 @@ def _output(node: Node, op: Operation, names: _Names) -> Output:
         tolerance = Tolerance({key: dict.fromkeys(op.case_dtypes, c) for key, c in [("ulp", 0.5), ("slack", 1)]})
     else:
         tolerance = Tolerance()
-    return Output(name, dtype, shape, strided, tolerance, _condition(fields, "reversed", names))
+    return Output(
+        name, dtype, shape, strided, tolerance, _condition(fields, "reversed", names), _flag(fields, "optional")
+    )
 
 
 def read_per_dtype(node: Node, dtypes: Sequence[str]) -> PerDType:

@@ -1,13 +1,14 @@
 """Cuts sweeps into tasks, and puts their tallies together in order, whoever judged them."""
 
 import contextlib
+import functools
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 
 from opgauge.cases.case import Case
 from opgauge.dtypes import DTYPES, DType, show
+from opgauge.faults import Fault
 from opgauge.judge.error_sample import EXACT_LIMIT
-from opgauge.machine import cpu_count
 from opgauge.run.plan import RunPlan
 from opgauge.run.results import Result
 from opgauge.sweep.inputs import positions_between, value_at
@@ -52,15 +53,18 @@ class Sweep:
         return f"{self.case.op}({show(value_at(example.position, self.dtype))}) is {got}, expected {expected}"
 
     def result(self) -> Result:
-        tally, names = self.tally, (self.backend, self.case.op, self.case.id)
-        if tally.fault:
-            return Result(*names, "fail", tally.fault.reason, tally.fault.kind, printed=self.printed)
+        tally = self.tally
+        result = functools.partial(Result, self.backend, self.case.op, self.case.id)
+        faults = list(tally.faults)
         if tally.spans:
             reason = f"{self.describe(worst_of(tally.spans))}; {tally.failed:,} of {tally.judged:,} out of bounds"
-            return Result(*names, "fail", reason, "wrong" if tally.is_wrong else "inexact")
+            sizes = {"bound_used": tally.share, "wrong_share": tally.failed / tally.judged}
+            faults.append(Fault("wrong" if tally.is_wrong else "inexact", reason, sizes=sizes))
+        if faults:
+            return result("fail", faults[0].reason, faults[0].kind, faults, printed=self.printed)
         if tally.skip or not self.is_complete:
-            return Result(*names, "skip", tally.skip or "interrupted before any failure")
-        return Result(*names, "pass")
+            return result("skip", tally.skip or "interrupted before any failure")
+        return result("pass")
 
 
 class Sweeper:
@@ -78,7 +82,7 @@ class Sweeper:
 
     def run(self, jobs: int | None = None) -> Generator[Sweep, None, None]:
         """Gives a sweep each time that it has gained a part."""
-        parts = self.plan.execute(self._tasks(), min(jobs or cpu_count(), self.size), batch=1)
+        parts = self.plan.execute(self._tasks(), min(jobs or self.plan.usual_jobs, self.size), batch=1)
         with contextlib.closing(parts):
             for part in parts:
                 self.sweeps[part.case, part.backend].add(part)

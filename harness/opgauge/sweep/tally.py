@@ -1,16 +1,18 @@
-"""Judges blocks of consecutive inputs, into a summary whose size doesn't grow with them."""
+"""What the judge says of blocks of consecutive inputs, as a summary whose size doesn't grow with them."""
 
-import functools
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from opgauge.dtypes import Array, is_float, is_subnormal, ulp
+from opgauge.dtypes import Array, is_float, ulp
 from opgauge.errors import Mismatch
-from opgauge.judge.bounds import Bound
+from opgauge.faults import Fault
+from opgauge.judge.comparison import Comparison
 from opgauge.judge.distortion import DistortionStats
-from opgauge.judge.reference import evaluate_with_slack
-from opgauge.judge.verdict import Fault, OutputJudge, flush_subnormals, is_slight
+from opgauge.judge.reference import ReferenceCall
+from opgauge.judge.truth import Truth
+from opgauge.judge.verdict import OutputJudge
+from opgauge.rounding.levels import Precision
 from opgauge.spec.model import Attributes, Operation
 from opgauge.sweep.spans import Example, Span, groups, joined
 
@@ -25,7 +27,7 @@ class Tally:
     is_wrong: bool = False  # and not only inexact
     stats: DistortionStats = field(default_factory=DistortionStats)
     # Either of these ends a sweep.
-    fault: Fault | None = None
+    faults: list[Fault] = field(default_factory=list)
     skip: str = ""
 
     @property
@@ -34,56 +36,49 @@ class Tally:
 
     @property
     def has_ended(self) -> bool:
-        return bool(self.fault or self.skip)
+        return bool(self.faults or self.skip)
 
     def merge(self, later: "Tally") -> None:
         if self.has_ended:
             return
         self.judged += later.judged
         self.flushed += later.flushed
-        self.share, self.is_wrong = max(self.share, later.share), self.is_wrong or later.is_wrong
+        self.share = max(self.share, later.share)
+        self.is_wrong |= later.is_wrong
         if later.largest and (not self.largest or later.largest.ulps > self.largest.ulps):
             self.largest = later.largest
         if later.spans:
             self.spans = joined(self.spans + later.spans)
         self.stats.merge(later.stats)
-        self.fault, self.skip = later.fault, later.skip
+        self.faults = later.faults
+        self.skip = later.skip
 
 
 class Block:
     """Inputs from one position on, few enough to stay in the cache. Their reference serves every backend."""
 
     def __init__(self, op: Operation, x: Array, attributes: Attributes, start: int) -> None:
-        self.op, self.x, self.attributes, self.start = op, x, attributes, start
-        self._judged: list[tuple[bytes, Tally]] = []
+        self.start = start
+        truth = Truth(ReferenceCall(op, [x], attributes), is_elementwise=True)
+        self._judge = OutputJudge(op, [x], attributes, {}, truth)
+        self._tallies: dict[tuple[bytes, Precision], Tally] = {}
 
-    def tally(self, y: Array) -> Tally:
+    def tally(self, y: Array, precision: Precision, is_shared: bool) -> Tally:
         """Kernels agree on whole blocks wherever a function is flat, and then one verdict does for all."""
-        content = y.tobytes()
-        for earlier, tally in self._judged:
-            if earlier == content:
-                return tally
-        with np.errstate(all="ignore"):
-            try:
-                tally = self._judge(y)
-            except Mismatch as mismatch:
-                tally = Tally(fault=Fault("wrong", str(mismatch)))
-        self._judged.append((content, tally))
-        return tally
+        if (key := (y.tobytes() if is_shared else b"", precision)) not in self._tallies:
+            with np.errstate(all="ignore"):
+                try:
+                    self._tallies[key] = self._summary(*self._judge.compare([y], precision))
+                except Mismatch as mismatch:
+                    self._tallies[key] = Tally(faults=[Fault("wrong", str(mismatch))])
+        return self._tallies[key]
 
-    def _expect(self, x: Array) -> OutputJudge:
-        references = evaluate_with_slack(self.op, [x], self.attributes, elementwise=True)
-        return OutputJudge(self.op, [x], self.attributes, {}, references)
-
-    @functools.cached_property
-    def _expectation(self) -> OutputJudge:
-        return self._expect(self.x)
-
-    def _judge(self, y: Array) -> Tally:
-        got, [bound] = y.reshape(-1), self._expectation.bounds([y])
-        shares, _ = bound.shares(got)
-        flushed = self._flushed(y, bound, shares)
-        shares[flushed] = 0
+    def _summary(self, comparison: Comparison) -> Tally:
+        got, bound = comparison.got, comparison.bound
+        flushed = bound.flushed(got) & (comparison.shares <= 1)
+        if comparison.read_as_zero is not None:
+            flushed |= comparison.read_as_zero
+        shares = np.where(flushed, 0, comparison.shares) if flushed.any() else comparison.shares
         errors = np.abs(got - bound.value)
         ulps = errors / ulp(bound.value, bound.dtype) if is_float(bound.dtype) else errors
 
@@ -91,25 +86,14 @@ class Block:
             figures = (float(array[at]) for array in (got, bound.value, ulps, shares))
             return Example(self.start + int(at), *figures)
 
-        tally = Tally(got.size, int(np.count_nonzero(flushed)), float(shares.max()))
+        tally = Tally(got.size, int(np.count_nonzero(flushed)), float(shares.max()), stats=comparison.statistics())
         measured = np.where((ulps < np.inf) & ~flushed, ulps, -1)
         if measured[at := int(measured.argmax())] >= 0:
             tally.largest = example(at)
         if tally.share > 1:
             wrong = np.flatnonzero(shares > 1)
-            tally.is_wrong = not is_slight(errors[wrong], np.abs(bound.value[wrong]), bound.dtype)
+            tally.is_wrong = comparison.kind() == "wrong"
             for part in (wrong[group] for group in groups(wrong, wrong)):
                 first, last = (self.start + int(end) for end in (part[0], part[-1]))
                 tally.spans.append(Span(first, last, len(part), example(part[shares[part].argmax()])))
-        tally.stats.update(bound.value, got, rounded=None if bound.exact else bound.rounded)
         return tally
-
-    def _flushed(self, y: Array, bound: Bound, shares: Array) -> Array:
-        got = y.reshape(-1)
-        flushed: Array = np.zeros(got.shape, bool)
-        if is_float(bound.dtype) and (zeros := got == 0).any():
-            flushed = zeros & (shares <= 1) & (bound.rounded != 0) & is_subnormal(bound.value)
-        if shares.max() > 1 and (inputs := flush_subnormals([self.x])):
-            [as_zeros] = self._expect(np.asarray(inputs[0])).bounds([y])
-            flushed |= (shares > 1) & (as_zeros.shares(got)[0] <= 1)
-        return flushed

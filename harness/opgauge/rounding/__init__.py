@@ -1,0 +1,8 @@
+"""How far rounding can move a result, found by running its formula again with an error added at every step.
+
+levels.py      the precision levels that a kernel can declare
+arithmetic.py  the error of each kind of step at each level: the one model
+traced.py      an array that does NumPy's steps in that arithmetic, with sums.py for its sums and products
+formula.py     runs a plain NumPy function on such arrays
+noise.py       many runs, as the reach of each output element
+"""
