@@ -44,8 +44,8 @@ def compensated_sum(x: Array, *, dtype: DType) -> Reference:
     info = np.finfo(dtype)
     u = float(info.eps) / 2
     slack = np.abs(total) + n * n * u * magnitude + n * float(info.smallest_normal) / u
-    total, slack, residual = ((part * scale).reshape(batch) for part in (total, slack, residual))
-    return Reference(total, slack, residual)
+    value, room, rest = ((part * scale).reshape(batch) for part in (total, slack, residual))
+    return Reference(value, room, rest)
 
 
 def _condense(rows: Array) -> Array:
