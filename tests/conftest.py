@@ -1,5 +1,6 @@
 import gc
 import json
+import os
 import subprocess
 import sys
 import textwrap
@@ -33,6 +34,14 @@ class Project:
         )
         assert done.returncode == status, (done.stdout + done.stderr)[-6000:]
         return done.stdout + done.stderr
+
+    def install_plugin(self, name, source):
+        """Gives the environment in which it is installed."""
+        self.write(f"site/{name}.py", source)
+        self.write(f"site/{name}-1.dist-info/METADATA", f"Name: {name}\nVersion: 1\n")
+        self.write(f"site/{name}-1.dist-info/entry_points.txt", f"[opgauge]\n{name} = {name}\n")
+        paths = [str(self.path / "site"), *filter(None, [os.environ.get("PYTHONPATH")])]
+        return os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
 
     def sweep(self, *words, **options):
         return self.run(*words, command="sweep", **options)

@@ -2,6 +2,8 @@ import collections
 import functools
 import json
 import os
+import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -57,6 +59,11 @@ def has_device(driver):
         return bool(find_device(driver, None))
     except opgauge.SetupError:
         return False
+
+
+def build_library(project, source, library):
+    require(shutil.which("cc"), "a C compiler")
+    subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", library, "-lm"], cwd=project.path, check=True)
 
 
 def operations():

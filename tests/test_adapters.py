@@ -2,7 +2,6 @@
 
 import importlib.util
 import shutil
-import subprocess
 
 import numpy as np
 import pytest
@@ -12,13 +11,8 @@ from opgauge.cases.data import make_data
 from opgauge.cases.expand import cases_of
 from opgauge.isolation.caller import KernelCaller
 from opgauge.run.case_judge import CaseJudge
-from support import EXAMPLES, operations, require, statuses
+from support import EXAMPLES, build_library, operations, require, statuses
 from test_targets import has_vulkan
-
-
-def build(project, source, library):
-    require(shutil.which("cc"), "a C compiler")
-    subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", library, "-lm"], cwd=project.path, check=True)
 
 
 def test_the_first_kernel_example(project):
@@ -28,7 +22,7 @@ def test_the_first_kernel_example(project):
 
 def test_the_c_example(project):
     shutil.copytree(EXAMPLES / "c", project.path, dirs_exist_ok=True)
-    build(project, "normalize.c", "libnormalize.so")
+    build_library(project, "normalize.c", "libnormalize.so")
     assert statuses(project.run("-b", "right.yaml")).keys() == {"pass", "skip"}
     assert (
         "touches memory past the end of an input" in project.run("-b", "wrong.yaml", "-k", "/tails/", status=1)["text"]
@@ -66,7 +60,7 @@ kernels:
 
 def test_strides_and_a_status_result(project):
     project.write("sigmoid.c", SIGMOID)
-    build(project, "sigmoid.c", "sigmoid.so")
+    build_library(project, "sigmoid.c", "sigmoid.so")
     project.write("lib.yaml", MAPPING)
     assert statuses(project.run("-b", "lib.yaml")).keys() == {"pass"}
     project.write("lib.yaml", MAPPING.replace("size_t y_stride", "size_t channels"))

@@ -140,3 +140,24 @@ def test_the_page_in_a_browser(project):
         assert part in dom
     assert dom.count('<td class="fail"><a') >= 1
     assert re.findall(r'(?:src|href)="[^#]|url\(|@import', dom) == []
+
+
+def test_saved_results_are_drawn_again(project):
+    first = project.run(*with_halve(project, OFF_AT_9), "--html", "first.html", "--junit", "first.xml", status=1)
+    again = project.command("report", "results.json", "--html", "again.html", "--junit", "again.xml", status=1)
+    assert again == first["text"]
+    for suffix in ("html", "xml"):
+        assert (project.path / f"again.{suffix}").read_text() == (project.path / f"first.{suffix}").read_text()
+    stored = ROOT / "tests" / "data" / "format1" / "results.json"
+    assert "1 passed, 1 failed" in project.command("report", stored, "--html", "old.html", status=1)
+    assert "damaged" in project.command("report", project.write("cut.json", '{"format": 1}'), status=2)
+
+
+def test_a_diagnosis_states_only_what_an_experiment_confirms(project):
+    """Most of the cases with a large mean happen to have an odd length."""
+    report = project.run("-b", EXAMPLES / "my_kernels.py", "--dtype", "float32", "-k", "not classes", status=1)
+    patterns = {
+        op: [f["pattern"] for f in report["findings"] if f["op"] == op] for op in ("layer_norm", "l2_normalize")
+    }
+    assert not any("%" in pattern.partition(";")[0] for pattern in patterns["layer_norm"])
+    assert patterns["l2_normalize"][0].startswith("only where n > 16 and n % 16 != 0;")

@@ -7,7 +7,7 @@ from typing import Any
 
 from opgauge.backend import FunctionBackend, FunctionKernel, Kernel
 from opgauge.dtypes import DTYPES, Array
-from opgauge.isolation.guards import surroundings
+from opgauge.guard_window import surroundings
 from opgauge.spec.model import Attributes, Inputs
 
 

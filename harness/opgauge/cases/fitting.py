@@ -46,8 +46,10 @@ def fit(op: Operation, case: Case, contracts: Sequence[Contract]) -> Fit | str:
         return "its contract says that it doesn't validate"
     if not contract.mixed_dtypes and op.has_mixed_dtypes(nearest.scope(op)):
         return "it is not told the dtype of each array"
-    before, after = case.scope(op), nearest.scope(op)
-    moved = {name: value for name, value in after.items() if before.get(name) != value}
+    moved = {}
+    if nearest is not case:
+        before = case.scope(op)
+        moved = {name: value for name, value in nearest.scope(op).items() if before.get(name) != value}
     views = {name: view for name, view in nearest.views.items() if contract.takes_view(name, view.kind)}
     if len(views) < len(nearest.views):
         moved["layout"] = "contiguous"
@@ -109,7 +111,9 @@ def _changes(op: Operation, case: Case, contract: Contract, unmet: Sequence[Expr
         v for v in scope.values() if type(v) is int and v > 0
     }
     options = {}
-    for name in dict.fromkeys(name for condition in unmet for name in _movable(op, case, condition)):
+    at_fault = {name for condition in unmet for name in condition.names}
+    tied = [condition for condition in contract.conditions if at_fault & {*condition.names}]
+    for name in dict.fromkeys(name for condition in tied for name in _movable(op, case, condition)):
         if attribute := op.attributes.get(name):
             own = [*attribute.vary, attribute.default, *numbers, *(-number for number in numbers)]
             if attribute.type == "int":
@@ -128,7 +132,8 @@ def _changes(op: Operation, case: Case, contract: Contract, unmet: Sequence[Expr
 
     yield from nearest_first([{name: value} for name, values in options.items() for value in values])
     for first, second in itertools.combinations(options, 2):
-        pairs = itertools.product(options[first][:_PAIRED], options[second][:_PAIRED])
+        pairs = [*itertools.product(options[first][:_PAIRED], options[second][:_PAIRED])]
+        pairs += [(value, value) for value in {*options[first]} & {*options[second]}]
         yield from nearest_first([{first: a, second: b} for a, b in pairs])
 
 
@@ -146,6 +151,7 @@ def _shapes_near(shape: tuple[int, ...], landmarks: set[int]) -> Iterator[tuple[
         for near in _sizes_near(size, landmarks):
             yield (*shape[:axis], near, *shape[axis + 1 :])
     yield ()
+    yield from ((near,) for near in _sizes_near(math.prod(shape), landmarks))
     for rank in range(1, _MOST_RANK + 1):
         padded = (1,) * (rank - len(shape)) + shape
         folded = len(padded) - rank + 1

@@ -52,9 +52,18 @@ def sweep(
     from opgauge.user_files import plan_inputs
 
     attributes = dict(map(_setting, settings or ()))
-    selection = (backend or (), op or (), keyword, dtype or (), "sweep", specs or ())
-    request = Request(*selection, timeout=timeout, expected=expected or (), tolerances=tolerances)
-    cases = functools.cache(lambda each: sweep_cases(each, attributes))
+    request = Request(
+        backends=backend or (),
+        ops=op or (),
+        keyword=keyword,
+        dtypes=dtype or (),
+        suite="sweep",
+        specs=specs or (),
+        timeout=timeout,
+        expected=expected or (),
+        tolerances=tolerances,
+    )
+    cases = functools.cache(lambda each: sweep_cases(each, attributes, timeout))
     with connect(scheduler, send) as cluster:
         plan = RunPlan(request, cluster, cases)
         check_no_input([json], plan_inputs(plan, send))
@@ -67,9 +76,9 @@ def sweep(
         known = dict.fromkeys(name for task in plan.tasks for name in task.case.attributes)
         for name in attributes.keys() - known:
             raise SetupError(unknown("attribute for --set", name, known))
+        plan.require_kernels()
         sweeper = Sweeper(plan, between)
         if not sweeper.sweeps:
-            plan.require_kernels()
             raise SetupError(f"nothing to sweep: no elementwise kernel on {MAX_BITS} bits or fewer is in the selection")
         lost = follow(sweeper.run(jobs), sweeper.size, lambda advanced: (advanced.case.id, False))
 

@@ -97,6 +97,12 @@ class Cluster:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
+    def describe_machines(self) -> dict[str, Any]:
+        return {
+            name: {**survey.facts, "backends": {k: d.device for k, d in survey.backends.items() if not d.unavailable}}
+            for name, survey in self.machines.items()
+        }
+
     def _describe(self, label: str) -> Description:
         found = {name: survey.backends[label] for name, survey in self.machines.items()}
         if not (able := [description for description in found.values() if not description.unavailable]):

@@ -63,7 +63,7 @@ def serve(descriptor: int) -> None:
     global _control
     import gc
 
-    import opgauge.run.case_runner  # noqa: F401 - all that a worker needs, imported once
+    import opgauge.run.scheduler  # noqa: F401 - all that a worker needs, imported once
     from opgauge.isolation import watcher
     from opgauge.isolation.worker import serve_requests
 

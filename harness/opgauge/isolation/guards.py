@@ -2,13 +2,13 @@
 
 import ctypes
 import mmap
-from typing import Any
 
 import numpy as np
 
 from opgauge.cases.views import dense_strides
 from opgauge.dtypes import Array
 from opgauge.faults import Fault
+from opgauge.guard_window import GuardWindow
 from opgauge.isolation.record import POISONS, Call, Operand, Protection
 
 _GUARD = 2048  # bytes of poison on each side
@@ -19,18 +19,6 @@ _ACCESS = {"closed": 0, "read-only": mmap.PROT_READ, "open": mmap.PROT_READ | mm
 
 _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-
-
-class _Window(np.ndarray[Any, Any]):
-    """Marks the bytes of an array together with its guards."""
-
-
-def surroundings(array: Array) -> tuple[Array, int] | None:
-    """If the array is one of ours: its memory, guards included, and where in that it starts."""
-    base = array.base
-    while isinstance(base, np.ndarray) and not isinstance(base, _Window):
-        base = base.base
-    return (np.asarray(base), array.ctypes.data - base.ctypes.data) if isinstance(base, _Window) else None
 
 
 class Arena:
@@ -84,7 +72,7 @@ class Guarded:
         high = min(start + span + reads_past + _GUARD, arena.size)
         arena.protect(call.protection)
 
-        window = _Window(high - low, np.uint8, arena.pages, _FENCE + low)
+        window = GuardWindow(high - low, np.uint8, arena.pages, _FENCE + low)
         strides = tuple(stride * dtype.itemsize for stride in operand.strides) if span else None
         self.array: Array = np.ndarray(shape, dtype, window, start - low, strides)
         memory = np.asarray(window)

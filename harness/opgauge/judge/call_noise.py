@@ -34,6 +34,10 @@ class CallNoise:
         self.is_float64 = all(layout.dtype == np.float64 for layout in call.layouts if is_float(layout.dtype))
         self.has_long_sums = False
 
+    @property
+    def is_known_without_sums(self) -> bool:
+        return repr(self.call.attributes) in _without_sums.get(self.call.op, ())
+
     def own(self) -> Noise | None:
         """Of the formula in the working type."""
         if not (formula := self._formulas().get("accurate")):
@@ -51,7 +55,7 @@ class CallNoise:
     def of_long_sums(self) -> Noise | None:
         """The same, where it can tighten a worst-case bound. Outside a sample, its reach is infinite."""
         op, call = self.call.op, self.call
-        if repr(call.attributes) in _without_sums.get(op, ()):
+        if self.is_known_without_sums:
             return None
         sample = sample_of(op.reference.load()) | dict(self.sample)
         size, count = next((pair for pair in sample.items() if pair[1] < call.scope.get(pair[0], 0)), ("", 0))

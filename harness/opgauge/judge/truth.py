@@ -55,6 +55,10 @@ class Truth:
         return None if self.is_elementwise else self._call_noise.of_long_sums()
 
     @property
+    def is_known_without_sums(self) -> bool:
+        return self.is_elementwise or self._call_noise.is_known_without_sums
+
+    @property
     def has_long_sums(self) -> bool:
         return self._call_noise.has_long_sums
 

@@ -184,7 +184,7 @@ def _against_noise(worst_case: Comparison, output: int, truth: Truth, precision:
 
 def _needs_no_noise(worst_case: Comparison, truth: Truth) -> bool:
     """The result is so close that it would pass with no noise at all, or there is none to be had."""
-    return truth.is_elementwise or worst_case.against(worst_case.bound.with_noise(0)).conforms or not truth.noise
+    return truth.is_known_without_sums or worst_case.against(worst_case.bound.with_noise(0)).conforms or not truth.noise
 
 
 def _added_noise(bound: Bound, truth: Truth, precision: Precision) -> Noise | None:

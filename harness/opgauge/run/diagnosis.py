@@ -84,7 +84,7 @@ def _is_confirmed(trials: Sequence[Case | None], fails: Callable[[Case], bool | 
 def _broken(
     op: Operation, case: Case, condition: _Condition, kept: Sequence[_Condition], donors: Sequence[Case]
 ) -> Case | None:
-    """The case with only this condition changed. Where it can, it still meets those that are `kept`."""
+    """The case with only this condition changed. It still meets those that are `kept`."""
     name, facts = condition.name, _facts(case)
     if condition.breakers:
         changes = [_resized(case, name, size) for size in condition.breakers(facts)]
@@ -107,7 +107,7 @@ def _broken(
             and not condition.holds(_facts(trial))
         ):
             trials.append(trial)
-    return max(trials, key=lambda trial: sum(other.holds(_facts(trial)) for other in kept), default=None)
+    return next((trial for trial in trials if all(other.holds(_facts(trial)) for other in kept)), None)
 
 
 def _resized(case: Case, name: str, size: int) -> dict[str, Any]:
@@ -150,7 +150,10 @@ def _facts(case: Case) -> Facts:
     facts: dict[str, Any] = {}
     for name, value in case.parameters.items():
         if isinstance(value, tuple) and name not in case.attributes:
-            facts |= {name: math.prod(value), f"rank({name})": len(value)}
+            facts[f"rank({name})"] = len(value)
+            spelling = case.settings.get(name)
+            if not isinstance(spelling, tuple) or all(isinstance(size, int) for size in spelling):
+                facts[name] = math.prod(value)  # Where it is spelt with sizes of its own, those say more.
         elif isinstance(value, str):  # normal(mean=100) and normal(mean=1000) are one kind of data
             facts[name] = re.sub(r"=[-+\w.]+", "=…", value)
         else:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from opgauge.cases.case import Case
 from opgauge.cases.expand import benchmarks_of, cases_of
@@ -24,9 +24,6 @@ from opgauge.run.scheduler import execute
 from opgauge.spec.document import Node, parse
 from opgauge.spec.model import Operation
 from opgauge.spec.overrides import Override, load_overrides
-
-if TYPE_CHECKING:
-    from opgauge.cluster.client import Cluster
 
 _CASES_WORTH_A_CORE = 50
 _CASES_WORTH_A_TASK = 32
@@ -47,8 +44,22 @@ class Request:
     workloads: Sequence[str] = ()  # as YAML, in place of the spec's benchmarks
 
 
+class Machines(Protocol):
+    """Other machines that can do a run's tasks, as a cluster's workers can."""
+
+    notices: list[str]
+
+    def survey(
+        self, sources: Sequence[Source], ops: Sequence[Operation], seed: int, timeout: float
+    ) -> dict[Source, Description]: ...
+
+    def execute(self, tasks: Iterable[CaseTask], batch: int) -> Generator[Any, None, None]: ...
+
+    def describe_machines(self) -> dict[str, Any]: ...
+
+
 class RunPlan:
-    def __init__(self, request: Request, cluster: "Cluster | None" = None, cases: Cases | None = None) -> None:
+    def __init__(self, request: Request, cluster: Machines | None = None, cases: Cases | None = None) -> None:
         """`cases` gives an operation's, if they are not those of its spec."""
         if not request.timeout > 0:
             raise SetupError(f"the timeout must be above 0 seconds, not {request.timeout}")
@@ -128,10 +139,6 @@ class RunPlan:
         return {backend.label: found.device for backend, found in self.backends.items() if not found.unavailable}
 
     def environment(self) -> dict[str, Any]:
-        machines = {
-            name: {**survey.facts, "backends": {k: d.device for k, d in survey.backends.items() if not d.unavailable}}
-            for name, survey in (self.cluster.machines if self.cluster else {}).items()
-        }
         return describe_machine() | {
             "seed": self.request.seed,
             "suite": self.request.suite,
@@ -143,7 +150,7 @@ class RunPlan:
                 for source, found in self.backends.items()
             },
             "dtypes": {op.name: op.case_dtypes for op in self.ops},
-            "machines": machines,
+            "machines": self.cluster.describe_machines() if self.cluster else {},
             "tolerance_overrides": [asdict(override) for override in self.overrides],
         }
 

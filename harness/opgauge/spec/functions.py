@@ -1,5 +1,6 @@
 """Python functions that a spec names: references, checks and input distributions."""
 
+import functools
 import importlib
 import inspect
 import re
@@ -29,10 +30,17 @@ def describe_exception(error: BaseException) -> str:
 
 
 def parameters_of(function: Callable[..., Any]) -> frozenset[str]:
+    return (_known_parameters if inspect.isfunction(function) else _parameters)(function)  # An object may have no hash.
+
+
+def _parameters(function: Callable[..., Any]) -> frozenset[str]:
     try:
         return frozenset(inspect.signature(function).parameters)
     except (ValueError, TypeError):  # compiled functions may not tell
         return frozenset()
+
+
+_known_parameters = functools.lru_cache(1024)(_parameters)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Which operations can be swept, and their inputs in order."""
 
 import bisect
+import contextlib
 import math
 from collections.abc import Mapping
 
@@ -10,6 +11,8 @@ from opgauge.cases.case import Case
 from opgauge.cases.expand import sweeps_of
 from opgauge.dtypes import DTYPES, Array, DType, is_float, round_to
 from opgauge.judge.reference import evaluate_reference
+from opgauge.run.case_runner import CaseRunner
+from opgauge.run.scheduler import JudgeProcess
 from opgauge.spec.document import Node
 from opgauge.spec.model import Dims, Operation
 
@@ -54,14 +57,16 @@ def as_input(op: Operation, values: Array) -> Array:
     return values.reshape(*(1 for entry in op.inputs[0].shape[:-1] if not isinstance(entry, Dims)), -1)
 
 
-def sweep_cases(op: Operation, settings: Mapping[str, Node]) -> list[Case]:
+def sweep_cases(op: Operation, settings: Mapping[str, Node], timeout: float) -> list[Case]:
     """None if the operation isn't elementwise, and none for a dtype with too many inputs."""
     cases = [case for case in sweeps_of(op, settings) if 8 * DTYPES[case.dtype].itemsize <= MAX_BITS]
-    return [case for case in cases if _is_elementwise(op, case)]
+    with contextlib.closing(JudgeProcess([op], 0, timeout)) as judge:  # where a reference that hangs can be stopped
+        return [case for case in cases if judge.call(_is_elementwise, case)]
 
 
-def _is_elementwise(op: Operation, case: Case) -> bool:
+def _is_elementwise(runner: CaseRunner, case: Case) -> bool:
     """The reference tells: each input must give on its own what it gives among others."""
+    op = runner.ops[case.op]
     dtype = DTYPES[case.dtype]
     values = round_to(np.random.default_rng(0).uniform(0, 4, 6) * [1, -1, 1, 9, -1, 30], dtype)
 
@@ -70,7 +75,8 @@ def _is_elementwise(op: Operation, case: Case) -> bool:
         return evaluate_reference(op, inputs, case.attributes)[0].value.reshape(-1)
 
     try:
-        apart = np.concatenate([results(part) for part in np.split(values, len(values))])
-        return np.allclose(results(values), apart, rtol=1e-9, atol=0, equal_nan=True)
+        with runner.judging(case):
+            apart = np.concatenate([results(part) for part in np.split(values, len(values))])
+            return np.allclose(results(values), apart, rtol=1e-9, atol=0, equal_nan=True)
     except (ValueError, NotImplementedError):  # its sizes aren't free
         return False
