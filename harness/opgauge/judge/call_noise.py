@@ -132,7 +132,9 @@ class CallNoise:
         if x is not None and x.dtype == np.float64 and x.shape == y.shape and not others and not more:
             held = in_float16(x)
             [entry] = self.call.evaluate([np.where(np.isfinite(held), held, x)])
-            yield self._deviations([in_float16(entry.value)])
+            # The table's maker had errors of its own, so an entry that is near a tie may be either neighbour.
+            error = U * np.nan_to_num(np.abs(entry.value) + (0 if entry.slack is None else entry.slack), posinf=0)
+            yield from (self._deviations([in_float16(entry.value + sign * error)]) for sign in (-1, 1))
 
 
 def _largest(by_formula: Sequence[Sequence[Array]]) -> list[Array]:
