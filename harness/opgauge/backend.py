@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from opgauge.contract import DECLARED, Contract
+from opgauge.contract import DECLARED, Contract, fewest_unmet
 from opgauge.dtypes import Array, DType
 from opgauge.errors import SetupError
 from opgauge.spec.document import Place
@@ -193,7 +193,7 @@ def contract_for(op: Operation, contracts: Sequence[Contract], inputs: Inputs, a
     for contract in contracts:
         if not contract.unmet(op, scope):
             return contract
-    needs = " or ".join(dict.fromkeys(str(contract.unmet(op, scope)[0]) for contract in contracts))
+    needs = " or ".join(dict.fromkeys(str(unmet[0]) for unmet in fewest_unmet(op, contracts, scope)))
     raise NotImplementedError(f"the contract of this {op.name} needs {needs}")
 
 

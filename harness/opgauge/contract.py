@@ -134,6 +134,12 @@ class Contract:
         return "; ".join(filter(None, parts))
 
 
+def fewest_unmet(op: Operation, contracts: Sequence[Contract], scope: Scope) -> list[list[Expression]]:
+    """What a call lacks for each of the contracts that it comes nearest to. The others would only mislead."""
+    unmet = [contract.unmet(op, scope) for contract in contracts]
+    return [conditions for conditions in unmet if len(conditions) == min(map(len, unmet))]
+
+
 def implements(op: str, /, **keys: Any) -> Callable[[F], F]:
     """Mark a function of any name as a kernel for `op`, with the keys of a `Contract`.
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from opgauge.cases.case import Case
 from opgauge.cases.expand import changed
-from opgauge.contract import Contract
+from opgauge.contract import Contract, fewest_unmet
 from opgauge.errors import SetupError
 from opgauge.spec.grammar import Expression
 from opgauge.spec.model import Operation
@@ -35,7 +35,7 @@ def fit(op: Operation, case: Case, contracts: Sequence[Contract]) -> Fit | str:
     if (contract := _taker(op, case, contracts)) is None:
         moves = (_moved(op, case, each) for each in contracts)
         if not (nearest := min(filter(None, moves), key=lambda found: _distance(case, found), default=None)):
-            unmet = (each.unmet(op, case.scope(op)) for each in contracts)
+            unmet = fewest_unmet(op, contracts, case.scope(op))
             needs = dict.fromkeys(str(min(found, key=lambda c: bool(_movable(op, case, c)))) for found in unmet)
             return f"its contract needs {' or '.join(needs)}"
         contract = _taker(op, nearest, contracts)
