@@ -73,6 +73,8 @@ def test_strides_and_a_status_result(project):
         ("size_t batch", "batch", "a number needs its C type"),
         (" y, ", " ", "the output y is not among them"),
         ("sigmoid.so", "gone.so", "lib.yaml:2: library: can't load it"),
+        ("library:", "system_library:", "lib.yaml:2: system_library: can't load it"),
+        ("library: sigmoid.so", "", "expected either `library`"),
     ]:
         project.write("lib.yaml", MAPPING.replace(old, new))
         assert message in project.command("run", "-b", "lib.yaml", status=2)
@@ -174,3 +176,15 @@ def test_a_new_op_works_as_it_is(project):
 def test_a_function_borrowed_from_a_library_is_no_kernel(project):
     project.write("mine.py", "from math import exp\nfrom numpy import *\nimport numpy as np\ntanh = np.tanh")
     assert "available  tanh; on host" in project.command("list", "backends", "-b", "mine.py")
+
+
+def test_a_skip_names_what_the_nearest_contract_needs(project):
+    kernels = """
+        import opgauge
+        gelu = opgauge.kernel("numpy", "gelu")
+        by_erf = opgauge.implements("gelu", where="approximate == 'none' and T != 'bfloat16'")(gelu)
+        by_tanh = opgauge.implements("gelu", where="approximate == 'tanh' and T != 'bfloat16'")(gelu)
+    """
+    project.write("mine.py", kernels)
+    report = project.run("-b", "mine.py", "-k", "ranks")
+    assert {r["reason"] for r in report["results"] if r["status"] == "skip"} == {"its contract needs T != 'bfloat16'"}

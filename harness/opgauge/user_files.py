@@ -48,8 +48,8 @@ def _of_backend(source: Source) -> Iterator[Path]:
         yield from files_in_options(source).values()
         if path := source.path:
             yield from (path, path.with_suffix(EXPECTED_SUFFIX), path.with_suffix(CONTRACT_SUFFIX))
-            if path.suffix.lower() in MAPPING_SUFFIXES:
-                yield library_of(path)
+            if path.suffix.lower() in MAPPING_SUFFIXES and (library := library_of(path)):
+                yield library
 
 
 def files_in_options(source: NamedSource) -> dict[str, Path]:

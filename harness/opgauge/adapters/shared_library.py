@@ -43,21 +43,29 @@ class _Symbol:
 
 
 def _read(path: Path) -> dict[str, Node]:
-    return parse(read_bytes(path), str(path)).versioned(FORMAT).fields(("format", "library", "kernels"))
+    document = parse(read_bytes(path), str(path)).versioned(FORMAT)
+    fields = document.fields(("format", "kernels"), ("library", "system_library"))
+    if ("library" in fields) == ("system_library" in fields):
+        raise document.error("expected either `library`, a file beside this one, or `system_library`, an installed one")
+    return fields
 
 
-def library_of(mapping: Path) -> Path:
-    return mapping.parent / _read(mapping)["library"].text()
+def library_of(mapping: Path) -> Path | None:
+    """None for a library of the system, which is the loader's to find."""
+    fields = _read(mapping)
+    return mapping.parent / fields["library"].text() if "library" in fields else None
 
 
 class SharedLibrary(Backend):
     def __init__(self, path: Path) -> None:
         fields = _read(path)
-        self.name, self.path = path.stem, library_of(path)
+        library = fields.get("library") or fields["system_library"]
+        self.name = path.stem
+        self.path = library_of(path.absolute()) or Path(library.text())
         try:
             self._library = ctypes.CDLL(str(self.path))
         except OSError as error:
-            raise fields["library"].error(f"can't load it: {error}") from None
+            raise library.error(f"can't load it: {error}") from None
         self._entries = fields["kernels"].named()
         self._symbols: dict[str, list[_Symbol]] = {}
 
