@@ -8,14 +8,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from opgauge.bench.stopwatch import Workload
+from opgauge.bench.asv_calls import MeasuredCalls, require_right
+from opgauge.bench.judging import Check
 from opgauge.cases.case import Case
 from opgauge.cases.selection import choose_cases, choose_operations
 from opgauge.errors import SetupError, unknown
-from opgauge.plugins import find_backend
 from opgauge.run.catalog import Catalog
 from opgauge.run.plan import Request, RunPlan
 from opgauge.run.results import Result
+from opgauge.run.scheduler import JudgeProcess
 from opgauge.spec.model import Operation
 
 _TIMEOUT = 600
@@ -57,36 +58,57 @@ def _in_commit(backend: str) -> str:
 
 
 @functools.cache
-def _judge(op: str, case: str, backend: str, specs: tuple[Path, ...]) -> Result:
+def _check(op: Operation, case: Case, backend: str, specs: tuple[Path, ...]) -> tuple[RunPlan, JudgeProcess, Result]:
     """NotImplementedError is asv's way to skip."""
     located = _in_commit(backend)
     if located != backend and not Path(located.partition(":")[0]).exists():
         raise NotImplementedError(f"this commit has no {backend}")
-    plan = RunPlan(Request([located], [op], case, suite="benchmark", specs=specs, timeout=_TIMEOUT))
-    results = list(plan.run(jobs=1)) if plan.tasks else []
+    plan = RunPlan(
+        Request(backends=[located], ops=[op.name], keyword=case.id, suite="benchmark", specs=specs, timeout=_TIMEOUT)
+    )
+    judge = JudgeProcess(plan.ops, plan.request.seed, _TIMEOUT)
+    results = [result for task in plan.tasks[:1] for result in judge.perform(Check(task.case, task.backends))]
     if not results or results[0].status == "skip":
-        raise NotImplementedError(f"{backend} doesn't support {case}")
-    return results[0]
+        raise NotImplementedError(f"{backend} doesn't support {case.id}")
+    result = plan.settle(results[0])
+    # Other sizes would put another workload's figures into this one's history.
+    if result.status != "fail" and result.moved.keys() - {*op.attributes, "layout"}:
+        raise NotImplementedError(f"the contract of {backend} doesn't take the sizes of {case.id}")
+    return plan, judge, result
 
 
 def _benchmarks(op: Operation, case: Case, backends: tuple[str, ...], specs: tuple[Path, ...]) -> type:
-    state: dict[str, Any] = {}  # asv runs each benchmark in a process of its own, and its set-up many times
+    # asv runs each benchmark in a process of its own, and its set-up many times.
+    state: dict[str, Any] = {}
+    loaded: dict[str, MeasuredCalls] = {}
 
-    def judge(backend: str) -> None:
-        state["result"] = result = _judge(op.name, case.id, backend, specs)
+    def check(backend: str) -> None:
+        _, _, result = _check(op, case, backend, specs)
+        state["result"] = result
         if not result.outputs and result.status == "fail":
             raise RuntimeError(result.reason)
 
-    def load(backend: str) -> None:
-        if (result := _judge(op.name, case.id, backend, specs)).status == "fail":
-            raise RuntimeError(f"a wrong kernel gets no time: {result.reason}")
-        state["workload"] = _workload(op, case, backend)
+    def load(backend: str) -> MeasuredCalls:
+        if backend not in loaded:
+            plan, judge, result = _check(op, case, backend, specs)
+            require_right(result)
+            loaded[backend] = MeasuredCalls(plan, judge, result)
+        return loaded[backend]
+
+    def judge_call(backend: str) -> None:
+        if state.pop("was_called", False):  # asv also tears down after a skip, and after an exception
+            loaded[backend].judge()
 
     def time_call(self: Any, backend: str) -> None:
-        state["workload"].call()
+        loaded[backend].workload.call()
+        state["was_called"] = True
 
     def peakmem_call(self: Any, backend: str) -> None:
-        state["workload"].call()
+        time_call(self, backend)
+
+    # With one call to a sample and no warm-up of its own, asv runs the set-up before every call.
+    vars(time_call).update(setup=lambda b: load(b).stage_timed(), teardown=judge_call, number=1, warmup_time=0)
+    vars(peakmem_call).update(setup=lambda b: load(b).stage_first(), teardown=judge_call)
 
     def track_weighted_l1(self: Any, backend: str) -> float:
         first = state["result"].outputs.get(op.outputs[0].name)
@@ -113,11 +135,6 @@ def _benchmarks(op: Operation, case: Case, backends: tuple[str, ...], specs: tup
     for method, title, unit in methods:
         rules = [str(output.tolerance) for output in op.outputs] if method is track_bound_used else []
         vars(method).update(pretty_name=f"{case.id}: {title}", unit=unit, version="; ".join([version, *rules]))
-        vars(method).update(setup=judge if method.__name__.startswith("track") else load)
+        vars(method).setdefault("setup", check)
         members[method.__name__] = method
     return type(name, (), members)
-
-
-@functools.cache
-def _workload(op: Operation, case: Case, backend: str) -> Workload:
-    return Workload(find_backend(_in_commit(backend), Catalog.load().plugins).load(), op, case, seed=0)

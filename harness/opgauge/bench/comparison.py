@@ -1,22 +1,24 @@
-"""Checks every backend on a workload, then times them in turns."""
+"""Checks every backend on a workload, times them in turns, and judges the calls that were timed."""
 
-import contextlib
-import functools
 import statistics
-from collections.abc import Collection, Generator, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Collection, Generator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 from opgauge.bench import limits
-from opgauge.bench.stopwatch import Stopwatch
+from opgauge.bench.judging import TIMED_STATUSES, Check, Entry, JudgeCalls, Prepare, with_faults
+from opgauge.bench.stopwatch import KeptCall, Round
+from opgauge.bench.timing_worker import TimingWorker, Turn
 from opgauge.cases.case import Case
-from opgauge.isolation.worker import Worker, WorkerLost
 from opgauge.plugins import Source
-from opgauge.run.case_runner import CaseRunner, CaseTask
+from opgauge.run.case_runner import CaseTask
 from opgauge.run.plan import RunPlan
 from opgauge.run.results import Result
+from opgauge.run.scheduler import JudgeProcess
 from opgauge.spec.model import Operation, layouts_of
 
-_SLOW_SECONDS, _FEWEST_ROUNDS = 1.0, 3  # so slow a kernel gets only so many rounds
+_SLOW_SECONDS = 1.0  # so slow a kernel gets only the fewest rounds
+_FEWEST_ROUNDS = 3
 
 
 @dataclass
@@ -28,13 +30,14 @@ class Timing:
     status: str
     reason: str
     as_called: bool
+    moved: Mapping[str, Any]  # what was changed to fit the kernel's contract
     first_call: float | None = None
     rounds: list[float] = field(default_factory=list)
     transfers: float | None = None
     bytes_per_second: float | None = None
     flops: float | None = None
     share_of_limit: float | None = None
-    ratio: float | None = None  # the fastest other backend's time over this one's
+    ratio: float | None = None  # the time of the fastest other backend that ran the same call, over this one's
     rival: str | None = None
 
     @property
@@ -49,84 +52,139 @@ class Timing:
         low, middle, high = statistics.quantiles(self.rounds, method="inclusive")
         return (high - low) / 2 / middle
 
+    def as_data(self) -> dict[str, Any]:
+        return asdict(self) | {"median": self.median, "spread": self.spread}
+
 
 @dataclass
-class Comparison:
-    plan: RunPlan
-    rounds: int
-    seconds: float  # of one round
-    as_called: Collection[str]
+class _Progress:
+    """One backend's verdict and figures so far, on one workload."""
 
-    def __post_init__(self) -> None:
-        self._workers: dict[Source, Worker[Stopwatch]] = {}
+    result: Result
+    first_call: float | None = None
+    rounds: list[Round] = field(default_factory=list)
+    is_stopped: bool = False
+
+    @property
+    def is_running(self) -> bool:
+        return self.result.status in TIMED_STATUSES and not self.is_stopped
+
+    @property
+    def has_had_enough(self) -> bool:
+        times = [measured.kernel for measured in self.rounds]
+        return len(times) >= _FEWEST_ROUNDS and statistics.median(times) > _SLOW_SECONDS
+
+
+class Comparison:
+    def __init__(self, plan: RunPlan, rounds: int, seconds: float, as_called: Collection[str]) -> None:
+        """`seconds` is the length of one round."""
+        self.plan = plan
+        self.rounds = rounds
+        self.seconds = seconds
+        self.as_called = as_called
+        self._ops = {op.name: op for op in plan.ops}
+        self._judge = JudgeProcess(plan.ops, plan.request.seed, plan.request.timeout)
+        self._workers = {source: TimingWorker(source, plan.request.timeout) for source in plan.backends}
+        self._results: list[Result] = []
 
     def run(self) -> Generator[list[Timing], None, None]:
-        request = self.plan.request
+        """The timings of each workload in turn."""
         try:
-            with CaseRunner(self.plan.ops, request.seed, request.timeout) as runner:
-                for task in self.plan.tasks:
-                    results = [self.plan.settle(result) for result in task.perform(runner)]
-                    runner.pause(True)
-                    timings = self._time(runner.ops[task.case.op], task, results)
-                    runner.pause(False)
-                    yield timings
+            for task in self.plan.tasks:
+                yield self._compare(task)
         finally:
+            self._judge.close()
             for worker in self._workers.values():
                 worker.close()
 
-    def _time(self, op: Operation, task: CaseTask, results: list[Result]) -> list[Timing]:
-        timings = {
-            source: Timing(
-                r.backend,
-                r.case,
-                r.status,
-                r.expected if r.status == "xfail" else r.reason,
-                r.backend in self.as_called,
-            )
-            for source, r in zip(task.backends, results, strict=True)
-        }
-        on_host, transfers = {}, {source: list[float]() for source in timings}
-        for turn in range(-1, self.rounds):
-            for source, timing in timings.items():
-                if timing.status not in ("pass", "xfail") or (
-                    turn >= _FEWEST_ROUNDS and (timing.median or 0) > _SLOW_SECONDS
-                ):
-                    continue
-                with self._awake(source, timing) as worker:
-                    if turn < 0:
-                        begun = worker.call(Stopwatch.begin, op, task.case, self.plan.request.seed, timing.as_called)
-                        timing.first_call, on_host[source] = begun
-                    else:
-                        measured = worker.call(Stopwatch.round, self.seconds)
-                        timing.rounds.append(measured.kernel)
-                        transfers[source].append(measured.transfers)
-        size, flops = _work(op, task.case)
-        timed = {source: (timing, timing.median) for source, timing in timings.items() if timing.median}
-        for source, (timing, median) in timed.items():
-            timing.transfers = None if timing.as_called else statistics.median(transfers[source])
-            timing.bytes_per_second, timing.flops = size / median, flops / median if flops else None
-            if on_host[source]:
-                least = max(size / limits.copy_bandwidth(size), flops / limits.peak_flops() if flops else 0)
-                timing.share_of_limit = least / median
-            if others := [(time, other.backend) for other, time in timed.values() if other is not timing]:
-                timing.ratio, timing.rival = min(others)[0] / median, min(others)[1]
-        return list(timings.values())
+    def unjudged(self) -> list[str]:
+        """Words for whatever the user named that got no time."""
+        return self.plan.unjudged(self._results)
 
-    @contextlib.contextmanager
-    def _awake(self, source: Source, timing: Timing) -> Iterator[Worker[Stopwatch]]:
-        """Workers are stopped between their turns, since idle thread pools spin and would slow the next one."""
-        if source not in self._workers:
-            self._workers[source] = Worker(functools.partial(Stopwatch, source), self.plan.request.timeout)
-        worker = self._workers[source]
-        worker.resume()
-        try:
-            yield worker
-            worker.pause()
-        except (WorkerLost, RuntimeError) as error:
-            self._workers.pop(source).close()
-            timing.rounds.clear()
-            if timing.status != "xfail":
-                timing.status, timing.reason = "fail", f"while being timed: {str(error).strip().splitlines()[-1]}"
+    def _compare(self, task: CaseTask) -> list[Timing]:
+        results = map(self.plan.settle, self._judge.perform(Check(task.case, task.backends)))
+        progress = {source: _Progress(result) for source, result in zip(task.backends, results, strict=True)}
+        running = [source for source in task.backends if progress[source].is_running]
+        entries = dict(zip(running, self._judge.perform(Prepare(task.case, running)), strict=True))
+        self._time(task.case, entries, progress)
+        timings = [self._timing(source, progress[source], entries.get(source)) for source in task.backends]
+        _set_ratios(timings)
+        for timing, each in zip(timings, progress.values(), strict=True):
+            is_missing = each.result.status == "xfail" and not timing.rounds
+            self._results.append(replace(each.result, status="skip") if is_missing else each.result)
+        return timings
+
+    def _time(self, case: Case, entries: Mapping[Source, Entry], progress: Mapping[Source, _Progress]) -> None:
+        op = self._ops[case.op]
+        kept: dict[Source, list[KeptCall]] = {source: [] for source in entries}
+
+        def note(source: Source, turn: Turn) -> None:
+            each = progress[source]
+            each.first_call = each.first_call or turn.first_call
+            each.rounds += [turn.round] if turn.round else []
+            kept[source] += turn.kept
+            if turn.fault:
+                each.is_stopped = True
+                each.result = with_faults(self.plan, each.result, [turn.fault])
+
+        def judge_kept() -> None:
+            sources = [source for source in entries if kept[source] and progress[source].result.status != "fail"]
+            found = self._judge.perform(JudgeCalls(case, sources, entries, kept))
+            for source, faults in zip(sources, found, strict=True):
+                progress[source].result = with_faults(self.plan, progress[source].result, faults)
+            for calls in kept.values():
+                calls.clear()
+
+        for source, entry in entries.items():
+            size, _ = _work(op, entry.fit.case)
+            note(source, self._workers[source].begin(op, entry, source.label in self.as_called, size))
+        judge_kept()
+        for _ in range(self.rounds):
+            for source in entries:
+                if progress[source].is_running and not progress[source].has_had_enough:
+                    note(source, self._workers[source].round(self.seconds))
+            judge_kept()
+        for source in entries:
+            if progress[source].is_running:
+                note(source, self._workers[source].finish())
+        judge_kept()
+        for source in entries:
+            if not progress[source].is_running:  # A kernel that has gone wrong must not spoil its next workload.
+                self._workers[source].close()
+
+    def _timing(self, source: Source, progress: _Progress, entry: Entry | None) -> Timing:
+        result = progress.result
+        timing = Timing(
+            backend=result.backend,
+            case=result.case,
+            status=result.status,
+            reason=result.expected if result.status == "xfail" else result.reason,
+            as_called=result.backend in self.as_called,
+            moved=result.moved,
+        )
+        if not entry or not progress.is_running:
+            return timing
+        timing.first_call = progress.first_call
+        timing.rounds = [measured.kernel for measured in progress.rounds]
+        if not timing.as_called:
+            timing.transfers = statistics.median(measured.transfers for measured in progress.rounds)
+        median = statistics.median(timing.rounds)
+        size, flops = _work(self._ops[result.op], entry.fit.case)
+        timing.bytes_per_second = size / median
+        timing.flops = flops / median if flops else None
+        if self.plan.backends[source].on_host:
+            least = max(size / limits.copy_bandwidth(size), flops / limits.peak_flops() if flops else 0)
+            timing.share_of_limit = least / median
+        return timing
+
+
+def _set_ratios(timings: Sequence[Timing]) -> None:
+    timed = [(timing, timing.median) for timing in timings if timing.median]
+    for timing, median in timed:
+        rivals = [(time, other.backend) for other, time in timed if other is not timing and other.moved == timing.moved]
+        if rivals:
+            fastest, timing.rival = min(rivals)
+            timing.ratio = fastest / median
 
 
 def _work(op: Operation, case: Case) -> tuple[int, float]:
@@ -134,12 +192,3 @@ def _work(op: Operation, case: Case) -> tuple[int, float]:
     inputs, outputs = case.blank_arrays(op)
     size = sum(array.nbytes for array in (*inputs, *outputs) if array is not None)
     return size, float(op.flops(op.bind(layouts_of(inputs), case.attributes))) if op.flops else 0.0
-
-
-def geometric_means(timings: Collection[Timing]) -> dict[str, tuple[float, int]]:
-    """For each backend, the mean of its ratios and how many there are."""
-    ratios: dict[str, list[float]] = {}
-    for timing in timings:
-        if timing.ratio:
-            ratios.setdefault(timing.backend, []).append(timing.ratio)
-    return {backend: (statistics.geometric_mean(values), len(values)) for backend, values in ratios.items()}

@@ -1,18 +1,22 @@
-"""Times one backend's kernel on one workload, in the process that holds the backend."""
+"""Times one kernel on one workload, looks at what every call gave, and keeps the calls that are to be judged."""
 
 import statistics
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from opgauge.backend import Backend, dtypes_of
-from opgauge.cases.case import Case
-from opgauge.direct import as_function
+from opgauge.backend import BadOutputs
+from opgauge.bench.distance import Baseline
+from opgauge.bench.scenes import CHANGED, CHECKED, NUDGED, PLAIN, Scene
+from opgauge.bench.workload import Misbehaviour, Workload
 from opgauge.dtypes import Array
-from opgauge.plugins import Source
-from opgauge.spec.model import Operation
+from opgauge.faults import Fault
+from opgauge.judge.verdict import Outputs
+from opgauge.spec.functions import describe_exception
+
+_MOST_DRAWS = 3  # in a round, where every call needs a reference of its own
 
 
 @dataclass(frozen=True)
@@ -23,74 +27,90 @@ class Round:
     transfers: float
 
 
-class Workload:
-    """With `as_called`, a call goes through `opgauge.kernel`, and so includes allocation and transfers."""
-
-    def __init__(self, backend: Backend, op: Operation, case: Case, seed: int, as_called: bool = False) -> None:
-        self.rng = case.generator(seed)
-        named = zip(op.inputs, case.draw(self.rng), strict=True)
-        self.inputs = [a if a is None else _with_gaps(a, case.gaps.get(t.name, 0)) for t, a in named]
-        blank = zip(op.outputs, case.blank_arrays(op)[1], strict=True)
-        self.out = [_with_gaps(array, case.gaps.get(output.name, 0)) for output, array in blank]
-        self.keywords = {**case.attributes, "out": self.out if case.gaps else None}
-        self.function = as_function(backend, op) if as_called else None
-
-        started = time.perf_counter()
-        self.kernel = backend.prepare(op, dtypes_of(op, self.inputs), dict(case.attributes))
-        self.uploaded = self.kernel.upload(self.inputs, self.out)
-        self.call()
-        self.first_call = time.perf_counter() - started  # with the set-up and any compilation
-
-    def call(self) -> Any:
-        if self.function:
-            return self.function(*self.inputs, **self.keywords)
-        results = self.kernel.call(self.uploaded)
-        self.kernel.synchronize()
-        return results
-
-    def round(self, seconds: float) -> Round:
-        """No call sees the same inputs as an earlier one, so that a remembered answer can't win."""
-        arrays = [array for array in self.inputs if array is not None and array.size > 1]
-        for array in arrays:
-            array[...] = np.roll(array, 1)
-        kernel, transfers, clock = list[float](), list[float](), time.perf_counter
-        deadline = clock() + seconds
-        while not kernel or clock() < deadline:
-            for array in arrays:
-                i, j = self.rng.integers(array.size, size=2).tolist()
-                array.flat[i], array.flat[j] = array.flat[j], array.flat[i]
-            before = clock()
-            if not self.function:
-                self.uploaded = self.kernel.upload(self.inputs, self.out)
-            start = clock()
-            results = self.call()
-            stop = clock()
-            if not self.function and not kernel:  # once: it may be slow, and it would cool the caches
-                self.kernel.download(results)
-                transfers.append(start - before + clock() - stop)
-            kernel.append(stop - start)
-            del results
-        return Round(statistics.median(kernel), sum(transfers))
-
-
-def _with_gaps(array: Array, gap: int) -> Array:
-    if not gap:
-        return array
-    spaced = np.empty((*array.shape[:-1], array.shape[-1] + gap), array.dtype)[..., : array.shape[-1]]
-    spaced[...] = array
-    return spaced
+@dataclass(frozen=True)
+class KeptCall:
+    number: int  # among all the calls of its workload, from 1
+    scene: Scene
+    outputs: Outputs
 
 
 class Stopwatch:
-    """What a timing worker holds."""
+    def __init__(self, workload: Workload, ignored: Sequence[Array | None]) -> None:
+        """`ignored` has, for each output, the positions that may hold anything in a timed call."""
+        self.workload = workload
+        self._ignored = ignored
+        self._kept: list[KeptCall] = []
+        self._baseline: Baseline | None = None
+        self._farthest: KeptCall | None = None
+        self._greatest_distance = -1.0
 
-    def __init__(self, source: Source) -> None:
-        self.backend = source.load()
-
-    def begin(self, op: Operation, case: Case, seed: int, as_called: bool) -> tuple[float, bool]:
-        """Gives the time of the first call, and whether the backend runs on the host."""
-        self.workload = Workload(self.backend, op, case, seed, as_called)
-        return self.workload.first_call, bool(self.backend.on_host)
+    def begin(self) -> float:
+        """Gives the time of the first call, with the set-up and any compilation."""
+        workload = self.workload
+        first_call = workload.setup_seconds + self._call(CHECKED) + workload.upload_seconds
+        for scene in (PLAIN, CHANGED, NUDGED):
+            self._call(scene)
+        plain, changed, nudged = (call.outputs for call in self._kept[-3:])
+        if workload.scenes.can_count:
+            self._baseline = Baseline(plain, changed, nudged, self._ignored)
+        return first_call
 
     def round(self, seconds: float) -> Round:
-        return self.workload.round(seconds)
+        workload = self.workload
+        kernel: list[float] = []
+        transfers: list[float] = []
+        deadline = time.perf_counter() + seconds
+        while not kernel or (time.perf_counter() < deadline if self._baseline else len(kernel) < _MOST_DRAWS):
+            kernel.append(self._call(self.next_scene()))
+            transfers.append(workload.upload_seconds + workload.download_seconds)
+        workload.check_inputs()
+        return Round(statistics.median(kernel), statistics.median(transfers))
+
+    def finish(self) -> None:
+        """Go back to the first inputs, which a kernel gets wrong if it has learnt anything from the timed ones."""
+        self._call(CHECKED)
+        self.workload.check_inputs()
+
+    def next_scene(self) -> Scene:
+        return self.workload.scenes.of_call(self.workload.calls)
+
+    def inspect(self) -> None:
+        """After each call. A timed one is kept only if it is the farthest so far from its baseline."""
+        workload = self.workload
+        outputs = workload.collect()
+        if not self._baseline or not workload.scene.code:
+            self._kept.append(self._copy(outputs))
+        elif (distance := self._baseline.distance(outputs, workload.scene.is_changed)) > self._greatest_distance:
+            self._greatest_distance = distance
+            self._farthest = self._copy(outputs)
+        workload.discard(outputs)
+
+    def take_kept(self, with_farthest: bool) -> list[KeptCall]:
+        """Those that haven't been taken yet."""
+        kept = self._kept
+        self._kept = []
+        if with_farthest and self._farthest:
+            kept.append(self._farthest)
+            self._farthest = None
+        return kept
+
+    def _call(self, scene: Scene) -> float:
+        self.workload.stage(scene)
+        started = time.perf_counter()
+        self.workload.call()
+        seconds = time.perf_counter() - started
+        self.inspect()
+        return seconds
+
+    def _copy(self, outputs: Outputs) -> KeptCall:
+        copies = [None if array is None else np.array(array, order="C") for array in outputs]
+        return KeptCall(self.workload.calls, self.workload.scene, copies)
+
+
+def fault_of(error: BaseException) -> Fault:
+    """For anything that a step of a stopwatch raised."""
+    if isinstance(error, Misbehaviour | BadOutputs):
+        return Fault(error.kind if isinstance(error, Misbehaviour) else "type", str(error))
+    kinds = {MemoryError: "memory", SystemExit: "crash", NotImplementedError: "refusal"}
+    kind = next((kind for raised, kind in kinds.items() if isinstance(error, raised)), "error")
+    return Fault(kind, f"raised {describe_exception(error)}")

@@ -1,11 +1,13 @@
 """`opgauge bench`."""
 
+import collections
 import contextlib
 from typing import Annotated
 
 import typer
 
 from opgauge.cli import options
+from opgauge.cli.running import leave
 from opgauge.errors import SetupError, unknown
 from opgauge.files import check_no_input, check_writable, write_atomically
 from opgauge.isolation import forkserver
@@ -42,30 +44,49 @@ def bench(
     forkserver.start()
 
     from opgauge.bench.comparison import Comparison, Timing
-    from opgauge.report.bench import render_timings_json, show_timings
+    from opgauge.report.bench import show_timings
+    from opgauge.report.json_file import render_document
     from opgauge.report.terminal import progress
     from opgauge.run.plan import Request, RunPlan
+    from opgauge.run.results import exit_status
     from opgauge.user_files import plan_inputs
 
-    selection = (backend or (), op or (), keyword, dtype or (), "benchmark", specs or ())
-    plan = RunPlan(Request(*selection, seed, timeout, expected or (), tolerances, workload or ()))
+    request = Request(
+        backends=backend or (),
+        ops=op or (),
+        keyword=keyword,
+        dtypes=dtype or (),
+        suite="benchmark",
+        specs=specs or (),
+        seed=seed,
+        timeout=timeout,
+        expected=expected or (),
+        tolerances=tolerances,
+        workloads=workload or (),
+    )
+    plan = RunPlan(request)
     check_no_input([json], plan_inputs(plan))
     plan.require_work()
     labels = [source.label for source in plan.backends]
     for label in {*(as_called or ())} - {*labels}:
         raise SetupError(unknown("backend for --as-called", label, labels))
+    comparison = Comparison(plan, rounds, seconds, as_called or ())
     timings: list[Timing] = []
     with (
         contextlib.suppress(KeyboardInterrupt),
         progress(len(plan.tasks), animated=False) as advance,
-        contextlib.closing(Comparison(plan, rounds, seconds, as_called or ()).run()) as running,
+        contextlib.closing(comparison.run()) as running,
     ):
         for finished in running:
             timings += finished
             advance(finished[0].case, any(timing.status == "fail" for timing in finished))
+    is_interrupted = len(timings) < plan.size
+    unjudged = [] if is_interrupted else comparison.unjudged()
+    environment = plan.environment() | {"threads": cpu_count(), "interrupted": is_interrupted}
+    notices = plan.notices([])
+    rows = [timing.as_data() for timing in timings]
     if json:
-        write_atomically(json, render_timings_json(plan, timings))
-    show_timings(plan, timings)
-    if all(timing.status == "skip" for timing in timings) and len(timings) == plan.size:
-        raise SetupError("nothing ran: every workload was skipped")
-    raise typer.Exit(130 if len(timings) < plan.size else int(any(timing.status == "fail" for timing in timings)))
+        document = render_document(environment=environment, notices=notices, unjudged=unjudged, timings=rows)
+        write_atomically(json, document)
+    show_timings(environment, notices, rows)
+    leave(exit_status(collections.Counter(timing.status for timing in timings), is_interrupted, unjudged), unjudged)

@@ -1,13 +1,13 @@
-"""Timings as a table and as JSON."""
+"""Timings as a table, from the same plain data that `opgauge bench --json` writes."""
 
-from collections.abc import Sequence
-from dataclasses import asdict
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from opgauge.bench.comparison import Timing, geometric_means
-from opgauge.machine import cpu_count, cpu_name
-from opgauge.report.json_file import render_document
 from opgauge.report.terminal import Cell, say, show_contracts, table
-from opgauge.run.plan import RunPlan
+
+_Timing = Mapping[str, Any]
+_MARKS = {"xfail": " (known failure)", "inconclusive": " (inconclusive)"}
 
 
 def duration(seconds: float | None) -> str:
@@ -17,27 +17,27 @@ def duration(seconds: float | None) -> str:
     return f"{seconds * scale:.3g} {unit}"
 
 
-def _row(timing: Timing, is_first: bool) -> list[Cell]:
-    marks = " (as called)" * timing.as_called + " (known failure)" * (timing.status == "xfail")
-    names: list[Cell] = [timing.case if is_first else "", timing.backend + marks]
-    if timing.median is None:
-        return [*names, ("no time", "bold red" if timing.status == "fail" else "yellow"), *[""] * 6]
-    rate = f"{timing.flops / 1e9:.3g} GFLOP/s" if timing.flops else f"{(timing.bytes_per_second or 0) / 1e9:.3g} GB/s"
+def _row(timing: _Timing, is_first: bool) -> list[Cell]:
+    marks = " (as called)" * timing["as_called"] + " (moved)" * bool(timing["moved"]) + _MARKS.get(timing["status"], "")
+    names: list[Cell] = [timing["case"] if is_first else "", timing["backend"] + marks]
+    if timing["median"] is None:
+        return [*names, ("no time", "bold red" if timing["status"] == "fail" else "yellow"), *[""] * 6]
+    ratio = timing["ratio"]
     return [
         *names,
-        duration(timing.median),
-        "-" if timing.spread is None else f"±{timing.spread:.0%}",
-        rate,
-        "-" if timing.share_of_limit is None else f"{timing.share_of_limit:.0%}",
-        (f"{timing.ratio:.2f}x", "green" if timing.ratio >= 1 else "") if timing.ratio else "-",
-        duration(timing.first_call),
-        duration(timing.transfers),
+        duration(timing["median"]),
+        "-" if timing["spread"] is None else f"±{timing['spread']:.0%}",
+        f"{timing['flops'] / 1e9:.3g} GFLOP/s" if timing["flops"] else f"{timing['bytes_per_second'] / 1e9:.3g} GB/s",
+        "-" if timing["share_of_limit"] is None else f"{timing['share_of_limit']:.0%}",
+        (f"{ratio:.2f}x", "green" if ratio >= 1 else "") if ratio else "-",
+        duration(timing["first_call"]),
+        duration(timing["transfers"]),
     ]
 
 
-def show_timings(plan: RunPlan, timings: Sequence[Timing]) -> None:
-    shown = [timing for timing in timings if timing.status != "skip"]
-    rows = [_row(timing, i == 0 or shown[i - 1].case != timing.case) for i, timing in enumerate(shown)]
+def show_timings(environment: Mapping[str, Any], notices: Sequence[str], timings: Sequence[_Timing]) -> None:
+    shown = [timing for timing in timings if timing["status"] != "skip"]
+    rows = [_row(timing, i == 0 or shown[i - 1]["case"] != timing["case"]) for i, timing in enumerate(shown)]
     table(
         ["workload", "backend", "median", "spread", "rate", "of limit", "ratio", "first call", "transfers"],
         rows,
@@ -45,21 +45,21 @@ def show_timings(plan: RunPlan, timings: Sequence[Timing]) -> None:
     )
     say()
     for timing in shown:
-        if timing.status == "fail":
-            say(("FAIL", "bold red"), f"  {timing.case}  {timing.backend}: {timing.reason}")
-    for backend, found in plan.backends.items():
-        skipped = sum(timing.status == "skip" and timing.backend == backend.label for timing in timings)
-        if not found.unavailable:
-            say((f"{backend.label}: {found.device}" + f"; {skipped} workloads not supported" * bool(skipped), "dim"))
-    show_contracts(plan.environment())
-    for notice in plan.notices([]):
+        if timing["status"] == "fail":
+            say(("FAIL", "bold red"), f"  {timing['case']}  {timing['backend']}: {timing['reason']}")
+        if moves := ", ".join(f"{name}={value}" for name, value in timing["moved"].items()):
+            say((f"{timing['case']} was moved to {moves} for the contract of {timing['backend']}", "yellow"))
+    for backend, device in environment["backends"].items():
+        skipped = sum(timing["status"] == "skip" and timing["backend"] == backend for timing in timings)
+        say((f"{backend}: {device}" + f"; {skipped} workloads not supported" * bool(skipped), "dim"))
+    show_contracts(environment)
+    for notice in notices:
         say((notice, "yellow"))
-    say(f"{cpu_name()}; threads for each backend: {cpu_count()}. The ratio is to the fastest other backend.")
-    for label, (mean, count) in geometric_means(timings).items():
-        say(f"{label}: {mean:.2f}x, the geometric mean of {count}")
-
-
-def render_timings_json(plan: RunPlan, timings: Sequence[Timing]) -> str:
-    environment = plan.environment() | {"threads": cpu_count()}
-    rows = [asdict(timing) | {"median": timing.median, "spread": timing.spread} for timing in timings]
-    return render_document(environment=environment, notices=plan.notices([]), timings=rows)
+    threads = environment["threads"]
+    say(f"{environment['cpu']}; threads for each backend: {threads}. The ratio is to the fastest other backend.")
+    ratios: dict[str, list[float]] = {}
+    for timing in timings:
+        if timing["ratio"]:
+            ratios.setdefault(timing["backend"], []).append(timing["ratio"])
+    for backend, values in ratios.items():
+        say(f"{backend}: {statistics.geometric_mean(values):.2f}x, the geometric mean of {len(values)}")
