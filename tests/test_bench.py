@@ -70,6 +70,10 @@ CHEATS = {
     "one_bit_once": (counting("y.view('u4')[40, 7] += calls == 12\n    return y"), "in call 12, y[40, 7]"),
     "by_sample": (counting("return seen.setdefault(x.flat[::997].tobytes(), y).copy() if calls > 9 else y"), "y["),
     "mutates": (counting("x[0, 0] += calls == 12\n    return y"), "changed its input x"),
+    "mutates_an_edit": (
+        counting("if calls == 12: x[x != seen[0]] = 0\n    seen[0] = x.copy()\n    return y"),
+        "changed its input x",
+    ),
     "raises": (counting("return y if calls != 12 else 1 / 0"), "raised ZeroDivisionError"),
     "narrows": (counting("return y if calls != 12 else y.astype('f2')"), "y is float16"),
 }
@@ -144,6 +148,28 @@ def test_contracts_hold_while_timing_and_only_the_same_calls_get_ratios(project)
     assert found["moved"]["moved"] == {"n": 48}
     assert found["moved"]["bytes_per_second"] == 2 * 64 * 48 * 4 / found["moved"]["median"]
     assert "was moved to n=48" in text
+
+
+def test_a_kernel_may_give_only_some_outputs(project):
+    project.write(
+        "only_y.py",
+        """import opgauge
+whole = opgauge.kernel("plain-numpy", "layer_norm")
+@opgauge.implements("layer_norm", outputs=["y"])
+def kernel(*inputs, **attributes):
+    return whole(*inputs, **attributes)[0]
+""",
+    )
+    found, _ = timings(project, "-b", "only_y.py", "--op", "layer_norm", "-k", "small")
+    assert len(found["only_y"]["rounds"]) == 3
+
+
+def test_garbage_where_anything_may_lie_hides_no_fault(project):
+    body = "y[0] = 10.0 ** (calls % 30)\n    y.view('u4')[40, 7] += calls == 12\n    return y"
+    options = with_halve(project, counting(body))
+    reference = counting("return opgauge.Reference(y, ignored=np.arange(len(x))[:, None] == 0)", head="import opgauge")
+    project.write("specs/halve_reference.py", reference)
+    assert "in call 12, y[40, 7]" in many_calls(project, *options, status=1)["mine"]["reason"]
 
 
 def test_a_named_backend_that_gets_no_time_is_an_error(project):

@@ -8,7 +8,7 @@ from opgauge.run.plan import RunPlan
 from opgauge.run.results import Result
 from opgauge.run.scheduler import JudgeProcess
 
-_WARM_UP_SECONDS = 0.1
+_WARM_UP_SECONDS = 0.03  # before every sample, since judging cools the caches and lets the kernel's threads sleep
 
 
 class MeasuredCalls:
@@ -23,7 +23,6 @@ class MeasuredCalls:
         self._entry: Entry = judge.perform(Prepare(self._case, [self._source]))[0]
         self.workload = Workload(self._source.load(), plan.ops[0], self._entry.fit.contract, self._entry.scenes)
         self._stopwatch = Stopwatch(self.workload, self._entry.ignored)
-        self._is_warm = False
 
     def stage_first(self) -> None:
         """For peak memory, which must not include the outputs that a timed call is compared with."""
@@ -32,9 +31,7 @@ class MeasuredCalls:
     def stage_timed(self) -> None:
         if not self.workload.calls:
             self._stopwatch.begin()
-        if not self._is_warm:
-            self._stopwatch.round(_WARM_UP_SECONDS)
-            self._is_warm = True
+        self._stopwatch.repeat(_WARM_UP_SECONDS)
         self.workload.stage(self._stopwatch.next_scene())
 
     def judge(self) -> None:
@@ -45,7 +42,6 @@ class MeasuredCalls:
             source = self._source
             [faults] = self._judge.perform(JudgeCalls(self._case, [source], {source: self._entry}, {source: kept}))
             require_right(with_faults(self._plan, self._result, faults))
-            self._is_warm = False  # The wait has cooled the caches, and put the kernel's threads to sleep.
 
 
 def require_right(result: Result) -> None:

@@ -91,6 +91,14 @@ class Scenes:
                 edits.changes.set(array, scene.is_changed)
                 edits.nudges.set(array, bits[: len(edits.nudges.positions)])
 
+    def edited_bytes(self, inputs: Inputs) -> dict[int, bytes]:
+        """By the input's position, what the elements that `edit` writes hold now."""
+        return {
+            i: array.flat[edits.changes.positions].tobytes() + array.flat[edits.nudges.positions].tobytes()
+            for i, edits in self._edits.items()
+            if (array := inputs[i]) is not None
+        }
+
 
 def raw_bits(array: Array) -> Array:
     return array.view(f"u{array.itemsize}")

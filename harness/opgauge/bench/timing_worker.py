@@ -56,6 +56,7 @@ class _Host:
     def _attempt(self, step: Callable[[], Turn | None], is_last: bool = False) -> Turn:
         try:
             turn = step() or Turn()
+            self._begun().workload.check_inputs()
         except SetupError:
             raise
         except BaseException as error:

@@ -73,6 +73,7 @@ class Workload:
             array[...] = original
         self.scene = scene
         self.scenes.edit(self._inputs, scene)
+        self._edited = self.scenes.edited_bytes(self._inputs)
         self.calls += 1
         forbid_fallbacks()  # A kernel may have imported its compiler only in its first call.
         if not self._function:
@@ -95,6 +96,9 @@ class Workload:
         self._results = None
         if change := self._floating_point.undo_change():
             raise Misbehaviour("state", change)
+        for i, edited in self.scenes.edited_bytes(self._inputs).items():  # The next edit would hide a change there.
+            if edited != self._edited[i] and self.op.inputs[i].name not in self._in_place.values():
+                raise Misbehaviour("mutation", f"changed its input {self.op.inputs[i].name}")
         returned = outputs_of(self.op, result, self._out, self._in_place)
         return [returned.get(output.name) for output in self.op.outputs]
 
@@ -107,7 +111,7 @@ class Workload:
                 _poison(array)
 
     def check_inputs(self) -> None:
-        """A change to an input lasts, so this needn't cool the caches after every call."""
+        """A change to an element that is never edited lasts, so this needn't cool the caches after every call."""
         self.scenes.edit(self._inputs, Scene(self.scene.draw))
         for name, checksum in self._checksums().items():
             if checksum != self._loaded[name]:
