@@ -63,7 +63,7 @@ def counting(body, parameters="x, *, sign", head=""):
 
 WITH_OUT = "x, *, sign, out"
 CHEATS = {
-    "tired": (counting("if calls < 10: out[...] = y", WITH_OUT), "is nan"),
+    "tired": (counting("if calls < 10: out[...] = y", WITH_OUT), "out of bounds"),
     "stale": (counting("if calls < 10: seen[0] = y\n    return seen[0].copy()"), "out of bounds"),
     "stale_once": (counting("if calls != 12: seen[0] = y\n    return seen[0].copy()"), "in call 12,"),
     "unwritten_once": (counting("if calls != 12: out[-1] = y[-1]\n    out[:-1] = y[:-1]", WITH_OUT), "y[63, "),
