@@ -52,6 +52,7 @@ def test_a_changed_attribute_is_valid_and_is_reported_with_its_own_value(project
 
 
 STRAYS = """
+#define _GNU_SOURCE
 #include <fenv.h>
 #include <stddef.h>
 #define HALVE for (size_t i = 0; i < n; i++) y[i] = x[i] / 2;
@@ -64,6 +65,7 @@ KERNEL(rewrites_past, HALVE out[n] = out[n];)
 KERNEL(rewrites_before, HALVE in[-1] = in[-1];)
 KERNEL(reads_past_and_is_wrong, HALVE (void)in[n]; y[n - 1] *= 2;)
 KERNEL(reads_past_and_writes, HALVE (void)in[n]; out[n] = 0;)
+KERNEL(traps, HALVE feenableexcept(FE_DIVBYZERO);)
 KERNEL(rounds_upward, HALVE fesetround(FE_UPWARD);)
 """
 WAIVER = "format: 1\nfailures: [{reason: Its callers pad., cases: '*', kinds: [overrun]}]"
@@ -82,6 +84,7 @@ WAIVER = "format: 1\nfailures: [{reason: Its callers pad., cases: '*', kinds: [o
         ("rewrites_before", "", True, "writes before the start of an array"),
         ("reads_past_and_is_wrong", "", True, "out of bounds"),
         ("reads_past_and_writes", "reads_past: 16,", True, "wrote up to 4 bytes past the end of y"),
+        ("traps", "", False, "traps on floating-point exceptions"),
         ("rounds_upward", "", False, "left the floating-point mode changed"),
     ],
 )
@@ -218,3 +221,16 @@ def test_a_compiled_kernel_never_falls_back(project):
     """
     options = with_halve(project, kernel, SPEC.replace("[1, 4, 9]", str([*range(1, 13)])))
     assert statuses(project.run(*options, *PLUS, "--jobs", 1, status=1)) == {"fail": 12}
+
+
+def test_the_audit_takes_no_slip_for_a_catch(project):
+    """Both kernels have right values, so the suite has caught no fault of theirs unless the dtype is the fault."""
+    options = *with_halve(project)[:2], "--no-mutants", "--wrong", "wrong.py"
+    body = "(x, *, sign):\n    return (x / (2 if sign == 'plus' else -2)).astype('f4')\n"
+    project.write("wrong.py", f"def halve__tail{body}def halve__wide_type{body}")
+    text = project.command("audit", *options, status=1)
+    assert "survivor  halve  wrong:variant=tail" in text
+    assert "1 of 2 wrong kernels failed" in text
+    assert "none.py has no kernel" in project.command(
+        "audit", *options, "--wrong", project.write("none.py", ""), status=2
+    )

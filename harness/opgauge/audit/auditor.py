@@ -118,8 +118,8 @@ def own_subjects(catalog: Catalog, names: Sequence[str], ops: Sequence[Operation
         found |= describe(dict.fromkeys(variants, True), ops)
         for source, description in found.items():
             subjects += [Subject(source, op, is_right, meant_kinds=_meant_kinds(source)) for op in description.ops]
-    if names and not subjects:
-        raise SetupError(f"{', '.join(names)} has no kernel for the operations being audited")
+        if not any(description.ops for description in found.values()):
+            raise SetupError(f"{name} has no kernel for the operations being audited")
     return subjects
 
 

@@ -54,6 +54,8 @@ def audit(
     check_no_input([json], inputs(catalog, {subject.source for subject in subjects}))
     if not subjects:
         raise SetupError("nothing to audit: --no-mutants needs --wrong or --right")
+    for name in {*(op or ())} - {subject.op for subject in subjects}:
+        raise SetupError(f"nothing to audit for {name}: none of the files has a kernel for it")
     if len({(subject.op, subject.source.label) for subject in subjects}) < len(subjects):
         raise SetupError("two of the kernels have the same name")
     with progress(len(subjects)) as advance:

@@ -16,6 +16,7 @@ def floating_point_mode() -> str:
         "flushes subnormal results to zero": not any(struct.pack("d", smallest_normal / 2)),
         "reads subnormal inputs as zero": subnormal * 2.0**100 == 0,
         "doesn't round to nearest": one + over_half == one or one + far_under_half != one,
+        "traps on floating-point exceptions": sys.platform == "linux" and _libm.fegetexcept() > 0,
     }
     return " and ".join(words for words, holds in findings.items() if holds)
 
@@ -33,9 +34,7 @@ class FloatingPointState:
         if (mode := floating_point_mode()) == self.mode:
             return None
         _libm.fesetenv(self._saved)
-        return (
-            f"left the floating-point mode changed: the thread now {mode or 'keeps subnormals and rounds to nearest'}"
-        )
+        return f"left the floating-point mode changed: the thread now {mode or 'has the usual mode'}"
 
 
 def forbid_fallbacks() -> None:
