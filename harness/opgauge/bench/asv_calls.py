@@ -1,4 +1,4 @@
-"""The calls that asv measures, in its own process. Its set-up stages each one, and its tear-down judges it."""
+"""The calls that asv measures, in its own process. Its tear-down judges them."""
 
 from opgauge.bench.judging import Entry, JudgeCalls, Prepare, with_faults
 from opgauge.bench.scenes import CHECKED
@@ -8,7 +8,7 @@ from opgauge.run.plan import RunPlan
 from opgauge.run.results import Result
 from opgauge.run.scheduler import JudgeProcess
 
-_WARM_UP_SECONDS = 0.03  # before every sample, since judging cools the caches and lets the kernel's threads sleep
+_ROUND_SECONDS = 0.03
 
 
 class MeasuredCalls:
@@ -21,23 +21,30 @@ class MeasuredCalls:
         self._case = plan.tasks[0].case
         [self._source] = plan.tasks[0].backends
         self._entry: Entry = judge.perform(Prepare(self._case, [self._source]))[0]
-        self.workload = Workload(self._source.load(), plan.ops[0], self._entry.fit.contract, self._entry.scenes)
-        self._stopwatch = Stopwatch(self.workload, self._entry.ignored)
+        self._workload = Workload(self._source.load(), plan.ops[0], self._entry.fit.contract, self._entry.scenes)
+        self._stopwatch = Stopwatch(self._workload, self._entry.ignored)
+        self._is_pending = False  # whether a call's outputs have yet to be looked at
 
-    def stage_first(self) -> None:
-        """For peak memory, which must not include the outputs that a timed call is compared with."""
-        self.workload.stage(CHECKED)
+    def call_once(self) -> None:
+        """For peak memory, which must not include the outputs that timed calls are compared with."""
+        self._workload.stage(CHECKED)
+        self._workload.call()
+        self._is_pending = True
 
-    def stage_timed(self) -> None:
-        if not self.workload.calls:
+    def begin(self) -> None:
+        if not self._workload.calls:
             self._stopwatch.begin()
-        self._stopwatch.repeat(_WARM_UP_SECONDS)
-        self.workload.stage(self._stopwatch.next_scene())
+
+    def time_round(self) -> float:
+        """The median time of a call, as `opgauge bench` measures it."""
+        return self._stopwatch.round(_ROUND_SECONDS).kernel
 
     def judge(self) -> None:
-        """asv doesn't say which call is its last, so nothing can wait."""
-        self._stopwatch.inspect()
-        self.workload.check_inputs()
+        """asv doesn't say which sample is its last, so nothing can wait."""
+        if self._is_pending:
+            self._is_pending = False
+            self._stopwatch.inspect()
+        self._workload.check_inputs()
         if kept := self._stopwatch.take_kept(with_farthest=True):
             source = self._source
             [faults] = self._judge.perform(JudgeCalls(self._case, [source], {source: self._entry}, {source: kept}))

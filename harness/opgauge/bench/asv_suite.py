@@ -79,7 +79,7 @@ def _check(op: Operation, case: Case, backend: str, specs: tuple[Path, ...]) -> 
 
 def _benchmarks(op: Operation, case: Case, backends: tuple[str, ...], specs: tuple[Path, ...]) -> type:
     # asv runs each benchmark in a process of its own, and its set-up many times.
-    state: dict[str, Any] = {}
+    state: dict[str, Any] = {"clock": 0.0}
     loaded: dict[str, MeasuredCalls] = {}
 
     def check(backend: str) -> None:
@@ -95,20 +95,20 @@ def _benchmarks(op: Operation, case: Case, backends: tuple[str, ...], specs: tup
             loaded[backend] = MeasuredCalls(plan, judge, result)
         return loaded[backend]
 
-    def judge_call(backend: str) -> None:
-        if state.pop("was_called", False):  # asv also tears down after a skip, and after an exception
+    def judge_calls(backend: str) -> None:
+        if backend in loaded:  # asv also tears down after a skip
             loaded[backend].judge()
 
     def time_call(self: Any, backend: str) -> None:
-        loaded[backend].workload.call()
-        state["was_called"] = True
+        state["clock"] += loaded[backend].time_round()
 
     def peakmem_call(self: Any, backend: str) -> None:
-        time_call(self, backend)
+        loaded[backend].call_once()
 
-    # With one call to a sample and no warm-up of its own, asv runs the set-up before every call.
-    vars(time_call).update(setup=lambda b: load(b).stage_timed(), teardown=judge_call, number=1, warmup_time=0)
-    vars(peakmem_call).update(setup=lambda b: load(b).stage_first(), teardown=judge_call)
+    # asv reads a clock that each sample advances by one call's time, which leaves out the checks between calls.
+    vars(time_call).update(timer=lambda: state["clock"], number=1, warmup_time=0)
+    vars(time_call).update(setup=lambda backend: load(backend).begin(), teardown=judge_calls)
+    vars(peakmem_call).update(setup=load, teardown=judge_calls)
 
     def track_weighted_l1(self: Any, backend: str) -> float:
         first = state["result"].outputs.get(op.outputs[0].name)

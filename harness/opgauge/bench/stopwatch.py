@@ -56,26 +56,18 @@ class Stopwatch:
         return first_call
 
     def round(self, seconds: float) -> Round:
-        kernel, transfers = self.repeat(seconds)
-        return Round(statistics.median(kernel), statistics.median(transfers))
-
-    def repeat(self, seconds: float) -> tuple[list[float], list[float]]:
-        """Make at least one call. Gives the time of each, and of its transfers."""
         workload = self.workload
         kernel: list[float] = []
         transfers: list[float] = []
         deadline = time.perf_counter() + seconds
         while not kernel or (time.perf_counter() < deadline if self._baseline else len(kernel) < _MOST_DRAWS):
-            kernel.append(self._call(self.next_scene()))
+            kernel.append(self._call(workload.scenes.of_call(workload.calls)))
             transfers.append(workload.upload_seconds + workload.download_seconds)
-        return kernel, transfers
+        return Round(statistics.median(kernel), statistics.median(transfers))
 
     def finish(self) -> None:
         """Go back to the first inputs, which a kernel gets wrong if it has learnt anything from the timed ones."""
         self._call(CHECKED)
-
-    def next_scene(self) -> Scene:
-        return self.workload.scenes.of_call(self.workload.calls)
 
     def inspect(self) -> None:
         """After each call. A timed one is kept only if it is the farthest so far from its baseline."""
