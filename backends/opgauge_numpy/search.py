@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 import opgauge
-from opgauge import Array, DType, Mismatch, Precision, Reference, float_format
+from opgauge import Array, DType, Mismatch, Precision, Reference
 from opgauge_numpy import U, formulas
 from opgauge_numpy.distance import pairwise_distance
+from opgauge_numpy.level_slack import slack_of_level
 from opgauge_numpy.matmul import product
 from opgauge_numpy.metrics import BLOCK, measure
 
@@ -30,6 +31,7 @@ class _Nearest(NamedTuple):
     ceilings: Array  # the most that a kernel may take each rival's key for
 
 
+# The check bounds whichever pairs a kernel chooses, so the formulas serve only to loosen the gates for a level.
 @opgauge.formulas(accurate=formulas.knn, fast=formulas.knn_expanded, sample={"m": 1})
 def knn(queries: Array, vectors: Array, *, k: int, metric: str, p: float | None = None) -> tuple[Reference, Reference]:
     is_large = len(queries) * len(vectors) > 4 * _TILE and len(vectors) > 8 * _SAMPLING * k
@@ -119,7 +121,7 @@ def check_knn(
         raise Mismatch(f"row {at[0]} of indices has {ordered[at]} twice")
 
     def loosening(rows: slice, chosen: Array) -> Array | float:
-        return _added_by(precision, dtype, metric, queries[rows, None], vectors[chosen[rows]], p)
+        return slack_of_level(precision, dtype, metric, queries[rows, None], vectors[chosen[rows]], p)
 
     rivals, ceilings = expected[1].context["rivals"], expected[1].context["ceilings"].copy()
     distances, slack = np.full(indices.shape, sign * _WORST), np.zeros(indices.shape)
@@ -147,30 +149,6 @@ def check_knn(
             f"but leaves out vector {rivals[at]} at {missed:.9g}"
         )
     return Reference(distances, slack), Reference(indices)
-
-
-def _added_by(precision: Precision, dtype: DType, metric: str, a: Array, b: Array, p: float | None) -> Array | float:
-    """The slack that a precision level adds to each pair's distance, at worst. A choice among neighbours needs it for
-    pairs that aren't in the result, so it can't come from the result's noise.
-    """
-    d = a.shape[-1]
-    is_product = metric == "inner_product" or (metric == "l2" and "fast" in precision)
-    added: Array | float = 0.0
-    if "half" in precision and dtype.itemsize == 2:  # every rounding is the narrow type's, and may be subnormal
-        format = float_format(dtype)
-        value, slack = measure(metric, a, b, 2, p)
-        added += (slack + np.abs(value) + d * format.smallest_normal) * format.unit_roundoff / U
-    if "fast" in precision and metric in ("canberra", "bray_curtis"):  # an estimate of the reciprocal
-        added += 1.5 * 2.0**-12 / U * measure(metric, a, b, 2, p)[0]
-    if is_product and "standard" in precision:
-        magnitude = np.abs(a * b).sum(-1) if metric == "inner_product" else (a * a + b * b).sum(-1)
-        # Each operand is truncated to TF32, or to two such parts. A truncated sum may lose twice as much at each step.
-        added += (2.0**-9 if "tf32" in precision else 2.0**-19) / U * magnitude + (d + 2) * magnitude * (
-            1 + (metric == "l2")
-        )
-        if "int8" in precision:  # half a step of 1/127, in a scale that is rounded to float16
-            added += 2 * (1 / 254 + 2.0**-11) / U * np.abs(a).max(-1, initial=0) * np.abs(b).sum(-1)
-    return np.nan_to_num(added, posinf=0)
 
 
 def _sign(metric: str) -> float:

@@ -3,25 +3,35 @@
 import itertools
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from opgauge.dtypes import DTYPES, Array, is_float, round_to
+from opgauge.dtypes import DTYPES, Array, is_float, round_to, ulp
 from opgauge.judge.reference import Reference, ReferenceCall, as_outputs
 from opgauge.rounding.arithmetic import Arithmetic, U
 from opgauge.rounding.formula import Formula, formulas_of, run_traced, sample_of
 from opgauge.rounding.levels import ACCURATE, Precision
-from opgauge.rounding.noise import Noise
+from opgauge.rounding.noise import MARGIN, STAGES, Noise
 from opgauge.rounding.traced import plain
+from opgauge.spec.functions import describe_exception
 from opgauge.spec.model import Operation
 
 _LONG_SUM = 32  # terms: in a shorter one, the worst case is hardly wider than the noise
 # Noise of 2^−53 would be lost in float64, so it is simulated larger and scaled down. The reference has such errors too,
 # which doubles them.
 _SIMULATED_FLOAT64 = 2.0**-40
-_FLOAT64_SCALE = 2 * 2.0**-53 / _SIMULATED_FLOAT64
+_FLOAT64_ERROR = 2 * 2.0**-53
+# The margin assumes that a result follows its errors in proportion. One that jumps, or follows their square, shows that
+# only if the errors themselves are larger. So the last runs have them larger, and are scaled back.
+_BOOST = 2
+_FLOAT16 = DTYPES["float16"]
 _without_sums = weakref.WeakKeyDictionary[Operation, set[str]]()  # the attributes under which a formula adds nothing up
+
+
+class _Run(NamedTuple):
+    arithmetic: Arithmetic
+    deviations: list[Array]  # of each output from the reference
 
 
 class CallNoise:
@@ -33,6 +43,7 @@ class CallNoise:
         self.sample = sample
         self.is_float64 = all(layout.dtype == np.float64 for layout in call.layouts if is_float(layout.dtype))
         self.has_long_sums = False
+        self.obstacle = ""  # why a formula could not be traced
 
     @property
     def is_known_without_sums(self) -> bool:
@@ -42,15 +53,16 @@ class CallNoise:
         """Of the formula in the working type."""
         if not (formula := self._formulas().get("accurate")):
             return None
-        runs = self._runs(formula, ACCURATE, _SIMULATED_FLOAT64 if self.is_float64 else U)
+        roundoff = _SIMULATED_FLOAT64 if self.is_float64 else U
+        runs = self._runs(formula, ACCURATE, roundoff)
         if not (first := next(runs, None)):
             return None
-        self.has_long_sums = first[0].longest_sum >= _LONG_SUM
-        if not first[0].longest_sum and all(array is None or array.size >= _LONG_SUM for array in self.call.inputs):
+        self.has_long_sums = first.arithmetic.longest_sum >= _LONG_SUM
+        is_large = all(array is None or array.size >= _LONG_SUM for array in self.call.inputs)
+        if is_large and not first.arithmetic.longest_sum:
             _without_sums.setdefault(self.call.op, set()).add(repr(self.call.attributes))
-        scale = _FLOAT64_SCALE if self.is_float64 else 1
-        every = itertools.chain([first], runs)
-        return Noise([deviation * scale for deviation in deviations] for _, deviations in every)
+        scales = [_FLOAT64_ERROR / roundoff if layout.dtype == np.float64 else 1 for layout in self.call.layouts]
+        return Noise(list(map(np.multiply, run.deviations, scales)) for run in itertools.chain([first], runs))
 
     def of_long_sums(self) -> Noise | None:
         """The same, where it can tighten a worst-case bound. Outside a sample, its reach is infinite."""
@@ -82,59 +94,74 @@ class CallNoise:
             if level not in precision:
                 continue
             runs = self._runs(formula, precision, 0 if level == "accurate" else U)
-            if (first := next(runs, None)) and first[0].has_added_noise:
-                sources.append(deviations for _, deviations in itertools.chain([first], runs))
-            if first and level == "accurate" and "fast" in precision and not first[0].longest_sum:
+            if not (first := next(runs, None)):
+                continue
+            if first.arithmetic.has_added_noise:
+                sources.append(run.deviations for run in itertools.chain([first], runs))
+            may_be_table = first.arithmetic.has_functions and not first.arithmetic.longest_sum
+            if may_be_table and level == "accurate" and "fast" in precision:
                 sources += map(itertools.repeat, self._by_table())
         if not sources:
             return None
-        return Noise((_largest(deviations) for deviations in zip(*sources, strict=False)), self.values)
+        is_narrow = [layout.dtype != np.float64 for layout in self.call.layouts]  # no level is about float64
+        largest = map(_largest, zip(*sources, strict=False))
+        return Noise((list(map(np.where, is_narrow, each, itertools.repeat(0))) for each in largest), self.values)
 
     def _formulas(self) -> dict[str, Formula]:
         return formulas_of(self.call.op.reference.load())
 
-    def _runs(
-        self, formula: Formula, precision: Precision, roundoff: float
-    ) -> Iterator[tuple[Arithmetic, list[Array]]]:
+    def _runs(self, formula: Formula, precision: Precision, roundoff: float) -> Iterator[_Run]:
         dtypes = (array.dtype for array in self.call.given if array is not None)
         narrow = next((dtype for dtype in dtypes if is_float(dtype) and dtype.itemsize == 2), None)
         memo: dict[Any, Any] = {}
         for run in itertools.count():
-            arithmetic = Arithmetic(precision, roundoff, narrow, run, memo)
-            try:
-                result = run_traced(formula, self.call.inputs, self.call.keywords_for(formula), arithmetic)
-                items = as_outputs(result, len(self.values))
-                results = [plain(item.value if isinstance(item, Reference) else item) for item in items]
-                deviations = self._deviations(results, overflows=arithmetic.half is not None)
-            except Exception:  # the reference itself has run, so it is only the tracing that it can't take
+            boost = _BOOST if precision == ACCURATE and run >= STAGES[-2] else 1
+            arithmetic = Arithmetic(precision, boost * roundoff, narrow, run, memo)
+            if (deviations := self._deviations(formula, arithmetic)) is None:
                 return
-            if arithmetic.lost_track:
-                return
-            yield arithmetic, deviations
+            yield _Run(arithmetic, [deviation / boost for deviation in deviations] if boost > 1 else deviations)
 
-    def _deviations(self, results: Sequence[Any], overflows: bool = False) -> list[Array]:
+    def _deviations(self, formula: Formula, arithmetic: Arithmetic) -> list[Array] | None:
         """Where 16-bit intermediates overflow, the result may be anything. Elsewhere a NaN excuses nothing."""
-        deviations = []
-        for result, value in zip(results, self.values, strict=True):
-            deviation = np.asarray(np.asarray(result, np.float64).reshape(value.shape) - value)
-            if not (finite := np.isfinite(deviation)).all():
-                deviation = np.where(finite, deviation, np.where(np.isfinite(value) & overflows, np.inf, 0))
-            deviations.append(deviation)
-        return deviations
+        if (results := self._results(formula, arithmetic)) is None:
+            return None
+        deviations = [np.asarray(result - value) for result, value in zip(results, self.values, strict=True)]
+        if all(np.isfinite(deviation).all() for deviation in deviations):
+            return deviations
+        wide = self._results(formula, Arithmetic(ACCURATE, 0, None, 0, {})) if arithmetic.has_overflowed else None
+        return [
+            np.where(np.isfinite(deviation), deviation, np.where(np.isfinite(without), np.inf, 0))
+            for deviation, without in zip(deviations, wide or deviations, strict=True)
+        ]
+
+    def _results(self, formula: Formula, arithmetic: Arithmetic) -> list[Array] | None:
+        try:
+            result = run_traced(formula, self.call.inputs, self.call.keywords_for(formula), arithmetic)
+            items = [
+                each.value if isinstance(each, Reference) else each for each in as_outputs(result, len(self.values))
+            ]
+            pairs = zip(items, self.values, strict=True)
+            results = [np.asarray(plain(item), np.float64).reshape(value.shape) for item, value in pairs]
+        except Exception as error:  # the reference itself has run, so it is only the tracing that it can't take
+            self.obstacle = describe_exception(error)
+            return None
+        if arithmetic.lost_track or any(isinstance(item, np.ndarray) and item.size for item in items):
+            self.obstacle = "it takes values out of its arrays"
+            return None
+        return results
 
     def _by_table(self) -> Iterator[list[Array]]:
-        """A function of one number may be looked up in a table of all float16 inputs, as ggml's activations are."""
+        """A function of one number may be looked up in a table of all float16 inputs, as ggml's activations are.
 
-        def in_float16(array: Array) -> Array:
-            return round_to(array, DTYPES["float16"]).astype(np.float64)
-
+        Its error is known, so it needs no margin: that of the rounded argument, and half an ulp of the entry.
+        """
         (x, *others), (y, *more) = self.call.inputs, self.values
         if x is not None and x.dtype == np.float64 and x.shape == y.shape and not others and not more:
-            held = in_float16(x)
-            [entry] = self.call.evaluate([np.where(np.isfinite(held), held, x)])
-            # The table's maker had errors of its own, so an entry that is near a tie may be either neighbour.
-            error = U * np.nan_to_num(np.abs(entry.value) + (0 if entry.slack is None else entry.slack), posinf=0)
-            yield from (self._deviations([in_float16(entry.value + sign * error)]) for sign in (-1, 1))
+            held = round_to(x, _FLOAT16).astype(np.float64)
+            entry = self.call.evaluate([np.where(np.isfinite(held), held, x)])[0].value.astype(np.float64)
+            error = np.abs(entry - y) + np.minimum(ulp(np.abs(entry), _FLOAT16) / 2, np.abs(entry))
+            direction = round_to(entry, _FLOAT16) - y
+            yield [np.asarray(np.copysign(np.nan_to_num(error, posinf=0) / MARGIN, direction))]
 
 
 def _largest(by_formula: Sequence[Sequence[Array]]) -> list[Array]:

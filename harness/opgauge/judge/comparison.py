@@ -15,7 +15,7 @@ from opgauge.judge.distortion import DistortionStats
 from opgauge.rounding.noise import gain_of
 from opgauge.spec.model import Output
 
-_HIDDEN_SIGNAL = 0.5  # a relative error that a bound must not be able to excuse
+HIDDEN_SIGNAL = 0.1  # a relative error that a bound must not be able to excuse
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Comparison:
         Nor can the last rounding, which leans only where values are equal.
         """
         bound = self.bound
-        usable = np.isfinite(bound.value) & np.isfinite(bound.unrounded)
+        usable = np.isfinite(bound.value) & np.isfinite(bound.unrounded) & np.isfinite(self.got)
         values = bound.value[usable]
         if not usable.all() or not (size := np.abs(values).max(initial=0)):
             return self
@@ -110,7 +110,7 @@ class Comparison:
         if self.read_as_zero is not None:
             excess[self.read_as_zero] = 0
         has_overflowed = bound.added is not None and bool((np.isinf(bound.added) & ~np.isfinite(self.got)).any())
-        return has_overflowed or _HIDDEN_SIGNAL <= _relative_norm(excess, bound.value) < math.inf
+        return has_overflowed or HIDDEN_SIGNAL <= _relative_norm(excess, bound.value) < math.inf
 
     def kind(self) -> str:
         """Inexact is the right formula with too few bits: every error is small beside the values."""

@@ -24,6 +24,7 @@ class Truth:
         self.call = call
         self.sample = sample or {}
         self.is_elementwise = is_elementwise
+        self.caveat = ""  # about the bound, once the references are known
         self._added: dict[Precision, Noise | None] = {}
         self._others: dict[Precision, Truth] = {}
 
@@ -41,6 +42,8 @@ class Truth:
         """An output that needs a slack has none only if the noise can stand in for it."""
         if not any(self._lacks_slack) or self.noise:
             return self._evaluated
+        if obstacle := self._call_noise.obstacle:
+            self.caveat = f"the bound is only an estimate, since the reference can't be traced: {obstacle}"
         slacks = measure_slack(self.call, [reference.value for reference in self._evaluated], self.is_elementwise)
         return [
             replace(reference, slack=slack) if lacks else reference

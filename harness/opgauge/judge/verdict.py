@@ -10,7 +10,7 @@ from opgauge.errors import Mismatch
 from opgauge.faults import Fault
 from opgauge.judge import evidence
 from opgauge.judge.bounds import Bound
-from opgauge.judge.comparison import Comparison, Score
+from opgauge.judge.comparison import HIDDEN_SIGNAL, Comparison, Score
 from opgauge.judge.gates import broken_gate, loosened
 from opgauge.judge.reference import Reference, ReferenceCall, as_references
 from opgauge.judge.truth import Truth
@@ -65,14 +65,18 @@ class OutputJudge:
                     scores[comparison.output.name], fault = self._score(comparison, precision)
                     faults += [fault] if fault else []
             if faults:
+                if caveat := self.truth.at(precision).caveat:
+                    faults = [replace(fault, reason=f"{fault.reason}; {caveat}") for fault in faults]
                 return Verdict(sorted(faults, key=lambda fault: fault.kind != "wrong"), scores)
             doubtful = [
                 c
                 for c in comparisons
-                if scored and (scores[c.output.name].relative_l2 > 0.25 or c.bound.added is not None)
+                if scored and (scores[c.output.name].relative_l2 >= HIDDEN_SIGNAL or c.bound.added is not None)
             ]
             if hidden := [comparison.output.name for comparison in doubtful if comparison.hides_signal()]:
-                return Verdict((), scores, f"rounding could hide the whole of {hidden[0]}", is_inconclusive=True)
+                return Verdict((), scores, f"rounding could hide a large error in {hidden[0]}", is_inconclusive=True)
+        if caveat := self.truth.at(precision).caveat:
+            return Verdict((), scores, caveat)
         if any(comparison.read_as_zero is not None for comparison in comparisons):
             return Verdict((), scores, "reads subnormal inputs as zero")
         return Verdict((), scores, "flushes subnormal results to zero" * any(s.flushed for s in scores.values()))
@@ -177,7 +181,7 @@ def _against_noise(worst_case: Comparison, output: int, truth: Truth, precision:
             found = found.with_gain_limit(reach.gain) if found.conforms else found
             if found.conforms:
                 return worst_case if is_settled and worst_case.conforms else found
-        if stage and _is_hopeless(found):
+        if stage >= _STEADY_STAGE and _is_hopeless(found):
             break
     return found
 
@@ -194,5 +198,10 @@ def _added_noise(bound: Bound, truth: Truth, precision: Precision) -> Noise | No
 
 
 def _is_hopeless(comparison: Comparison) -> bool:
-    """More runs can't make up for so many elements that are so far out."""
-    return bool(np.count_nonzero(comparison.shares > 32) > max(comparison.shares.size / 8, 16))
+    """More runs can't make up for so many elements that are so far out.
+
+    Two equal errors may cancel in every run so far, so a small error is never hopeless.
+    """
+    bound = comparison.bound
+    is_far = (comparison.shares > 32) & ~(np.abs(bound.error(comparison.got)) <= np.abs(bound.value) / 64)
+    return bool(np.count_nonzero(is_far) > max(is_far.size / 8, 16))

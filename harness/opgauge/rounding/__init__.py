@@ -2,7 +2,8 @@
 
 levels.py      the precision levels that a kernel can declare
 arithmetic.py  the error of each kind of step at each level: the one model
-traced.py      an array that does NumPy's steps in that arithmetic, with sums.py for its sums and products
-formula.py     runs a plain NumPy function on such arrays
+directions.py  which way each error goes
+traced.py      an array that does NumPy's steps in that arithmetic, with sums.py and products.py for the long ones
+formula.py     runs a plain NumPy function on such arrays, with namespace.py for the libraries that it calls
 noise.py       many runs, as the reach of each output element
 """

@@ -1,30 +1,31 @@
 """The model of arithmetic: the error that each kind of step may have at each precision level.
 
-A step is computed in float64 and then moved by its largest error, up or down at random. Equal values round alike in a
-narrow type, so there the direction comes from the value's own bits, and a constant row leans one way as it really does.
+A step is computed in float64 and then moved by its largest error, up or down at random. Real errors are not always
+independent: equal values round alike, and truncation goes toward zero. So in some runs they lean one way here too.
 """
 
-import functools
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from opgauge.dtypes import DTYPES, Array, DType, float_format
+from opgauge.rounding.directions import Directions
 from opgauge.rounding.levels import Precision
 
 U = 2.0**-24
+MOST_SERIAL_TERMS = 1 << 22  # that are worth making, only to add them one by one
 _SMALLEST_NORMAL = 2.0**-126
 _EXPONENT_BITS = np.uint64(0x7FF << 52)
-_POOL = 1 << 17
-_MOST_SERIAL_TERMS = 1 << 22
 
 # What the `fast` level allows, from the makers' manuals. PTX gives tanh.approx a relative 2^−11, and sin.approx,
-# cos.approx and lg2.approx an absolute 2^−20.5 or less. Intel gives rcpps and rsqrtps a relative 1.5·2^−12.
+# cos.approx and lg2.approx an absolute 2^−20.5 or less. Intel gives rcpps and rsqrtps a relative 1.5·2^−12. A sigmoid
+# may come from that tanh, and a tanh from 2 / (1 + e^−2x) − 1, which has the errors of numbers near 1.
 _FAST_RELATIVE = {"tanh": 2.0**-11}
-_FAST_ABSOLUTE = dict.fromkeys(("sin", "cos", "log", "log2"), 2.0**-20.5) | {"expit": 2.0**-12}  # the last by tanh
+_FAST_ABSOLUTE = dict.fromkeys(("sin", "cos", "log", "log2"), 2.0**-20.5) | {"expit": 2.0**-12, "tanh": 2.0**-22}
 _FAST_ESTIMATE = 1.5 * 2.0**-12
 _INT8_BLOCK = 256  # ggml's largest, whose scale covers that of any smaller block
 
@@ -41,6 +42,10 @@ class Format(NamedTuple):
         format = float_format(dtype)
         return cls(format.epsilon, format.smallest_normal, format.largest)
 
+    def spacing(self, x: Array) -> Array:
+        binade = (np.asarray(x, np.float64).view(np.uint64) & _EXPONENT_BITS).view(np.float64)
+        return np.asarray(np.maximum(binade, self.smallest_normal) * self.epsilon)
+
 
 _TF32 = Format(2.0**-10, _SMALLEST_NORMAL, math.inf)
 _FLOAT16 = Format.of(DTYPES["float16"])
@@ -53,12 +58,14 @@ class Sum:
     value: Array
     norm: Array  # the root of the sum of its terms' squares
     count: Array | int  # of terms
-    terms: Callable[[], Array] | None  # gives them along a last axis
+    terms: Callable[[], Array] | None  # gives them along a last axis, unless that would cost too much
+    signs: Callable[[], Array] | None = None  # gives the sum of their signs
 
-
-@functools.cache
-def _sign_pool() -> Array:
-    return np.asarray(np.random.default_rng(0).integers(0, 2, 2 * _POOL) * 2.0 - 1)
+    def surplus(self) -> Array:
+        """By how many the terms of one sign outnumber the others. Only so many errors can lean the same way."""
+        if self.signs:
+            return np.asarray(np.abs(self.signs()))
+        return np.asarray(np.nan_to_num(np.sqrt(self.count) * np.abs(self.value) / self.norm))
 
 
 class Arithmetic:
@@ -77,153 +84,258 @@ class Arithmetic:
         self.half = narrow if "half" in precision else None
         self.run = run
         self.memo = memo
+        self.steps = 0
         self.longest_sum = 0
+        self.has_functions = False
         self.has_added_noise = False
+        self.has_overflowed = False  # in a 16-bit type
         self.lost_track = False  # the formula took values out of its arrays, where no step is seen
-        self._draws = 0
+        self._directions = Directions(run)
         self._lookups = 0
+
+    @contextlib.contextmanager
+    def in_float32(self) -> Iterator[None]:
+        """For steps that no data enters, such as a table of angles. No level lets a kernel take those in 16 bits."""
+        saved = self.narrow, self.half
+        self.narrow = self.half = None
+        try:
+            yield
+        finally:
+            self.narrow, self.half = saved
 
     def constant(self, x: Any) -> Any:
         """A number or a table that the formula brings along, and a kernel would hold in its own type."""
-        if not self.u and not self.half:
-            return x
-        return self.rounded(np.asarray(x, np.float64), may_be_exact=True)
-
-    def rounded(self, y: Array, may_be_exact: bool = False) -> Array:
-        """The result of an addition or a multiplication. If its operands were exact, it may be so too."""
         if self.u:
-            moved = self._scaled(y, self.u)
+            x = np.asarray(x, np.float64)
+            is_held = x.astype(np.float32) == x
+            x = x if is_held.all() else np.where(is_held, x, self._scaled(x, self.u))
+        return self._narrowed(x, Format.of(self.half)) if self.half else x
+
+    def rounded(self, y: Array, may_be_exact: bool = False, addends: Sequence[Array] = ()) -> Array:
+        """The result of an addition or a multiplication. If its operands were exact, it may be so too."""
+        if addends and self.run % 4 == 3:
+            return self._leaning_addition(y, addends, may_be_exact)
+        if self.u:
+            moved = self._scaled(self._flushed(y), self.u)
             y = np.where(y.astype(np.float32) == y, y, moved) if may_be_exact else moved
         return self._intermediate(y)
 
+    def converted(self, x: Array, dtype: DType) -> Array:
+        """A cast that the formula asks for. A kernel may leave out one to the inputs' own type, and stay wider."""
+        is_optional = self.narrow is not None and dtype == self.narrow
+        return x if is_optional and self.run % 2 == 0 else x.astype(dtype)
+
     def quotient(self, y: Array, by_estimate: bool) -> Array:
         """A division or a root: 2.5 ulp on a GPU, or a product with a rounded reciprocal."""
-        error = 3 * self.u + (_FAST_ESTIMATE if by_estimate and "fast" in self.precision else 0)
-        return self._intermediate(self._scaled(y, error))
+        y = self._scaled(self._flushed(y), 3 * self.u)
+        if by_estimate and "fast" in self.precision:
+            y = self._approximated(y, _FAST_ESTIMATE * np.abs(y))
+        return self._intermediate(y)
+
+    def gated(self, y: Array, numerator: Array) -> Array:
+        """A quotient by 1 + e^x, which a kernel may take as a product with a sigmoid. That may have been flushed."""
+        if self.u >= U and self.run % 2 == 1:
+            y = np.where(np.abs(y) < _SMALLEST_NORMAL * np.abs(numerator), 0, y)
+        return self._approximated(y, _FAST_ABSOLUTE["expit"] * np.abs(numerator)) if "fast" in self.precision else y
 
     def function(self, name: str, compute: Callable[..., Array], arguments: Sequence[Array]) -> Array:
         """Any other function. Reducing its argument rounds that, and a subnormal result may be flushed."""
+        self.has_functions = True
         is_fast = "fast" in self.precision
         has_table = is_fast and name == "exp"  # ggml has tabulated it in float16
-        arguments = [self._scaled(x, 2 * self.u) if x.dtype == np.float64 else x for x in arguments]
-        y = compute(*(self._narrowed(x, _FLOAT16) if has_table else x for x in arguments))
-        y = self._scaled(y, 4 * self.u + is_fast * _FAST_RELATIVE.get(name, 0))
+        moved = [self._scaled(x, 2 * self.u) if x.dtype == np.float64 else x for x in arguments]
+        y = compute(*(self._narrowed(x, _FLOAT16) if has_table else x for x in moved))
+        if self.u and not (is_finite := np.isfinite(y)).all():  # An argument may have left the function's domain.
+            y = np.where(is_finite, y, compute(*arguments))
+        y = self._scaled(y, 4 * self.u)
         if is_fast and name in _FAST_ABSOLUTE:
-            y = self._moved(y, _FAST_ABSOLUTE[name])
-        if self.u == U:
+            y = self._approximated(y, _FAST_ABSOLUTE[name] + _FAST_RELATIVE.get(name, 0) * np.abs(y))
+        if self.u >= U:
             y = self._moved(y, np.minimum(np.abs(y), _SMALLEST_NORMAL))
         return self._intermediate(self._narrowed(y, _FLOAT16) if has_table else y)
 
+    def complex(self, y: Array) -> Array:
+        """A step on complex numbers. Each part is a sum of products, so its error goes with the whole modulus."""
+        error = 2 * self.u * np.abs(y)
+        return np.asarray(
+            self._intermediate(self._moved(y.real, error)) + 1j * self._intermediate(self._moved(y.imag, error))
+        )
+
     def opaque(self, compute: Callable[..., Any], arguments: Sequence[Array]) -> Any:
-        """A routine whose steps can't be seen, such as a Fourier transform. It is taken to be backward stable."""
+        """A routine whose steps can't be seen, such as a Fourier transform.
+
+        It is taken to be stable: its result is nearly right for arguments that are nearly those given.
+        """
         count = max((max(x.shape, default=1) for x in arguments), default=1)
         self.longest_sum = max(self.longest_sum, count)
-        error = (4 + math.sqrt(count)) * self.u
-        return compute(*(self._intermediate(self._scaled(x, error)) for x in arguments))
+
+        def nearly(x: Any) -> Any:
+            if isinstance(x, tuple | list):
+                return type(x)(*map(nearly, x)) if hasattr(x, "_fields") else type(x)(map(nearly, x))
+            if np.iscomplexobj(x):
+                return nearly(x.real) + 1j * nearly(x.imag)
+            is_float = np.asarray(x).dtype.kind == "f"
+            return self._intermediate(self._scaled(x, (4 + math.sqrt(count)) * self.u)) if is_float else x
+
+        return nearly(compute(*map(nearly, arguments)))
 
     def total(self, sum: Sum) -> Array:
-        """Each addition rounds a partial sum. The errors are independent, unless a serial sum shows them to lean."""
+        """Each addition rounds a partial sum. Independent errors grow with √n, and those that lean with n."""
         self.longest_sum = max(self.longest_sum, int(np.max(sum.count, initial=0)))
         unit = self.u + (float_format(self.half).unit_roundoff if self.half else 0)
         if not unit:
             return sum.value
         size = (unit * np.sqrt(sum.count)) * (sum.norm + np.abs(sum.value))
-        if (
-            sum.terms
-            and self.run >= 4
-            and self.run % 4 == 0
-            and sum.value.size * np.max(sum.count) <= _MOST_SERIAL_TERMS
-        ):
-            size = size + 3 * np.fmax(self._serial_error(sum.terms()) - size / 2, 0)
-        return self._overflowed(self._moved(sum.value, np.where(np.isfinite(sum.value), size, 0)))
+        if self.run % 4 == 2:
+            size = size + self._leaning(sum, unit, size)
+        if self.u >= U and self.run % 4 == 3:  # every term may be flushed
+            size = size + np.fmin(sum.count * _SMALLEST_NORMAL, np.sqrt(sum.count) * sum.norm)
+        y = self._moved(sum.value, np.where(np.isfinite(sum.value), size, 0))
+        if not self.half:
+            return y
+        format = Format.of(self.half)
+        # A partial sum may overflow though the whole doesn't. Cancelling ones stray up to 3 norms from their course.
+        farthest = self._overflowed(
+            np.abs(sum.value) + np.minimum(3, np.sqrt(sum.count) - 1) * sum.norm, format.largest
+        )
+        y = np.where(np.isinf(farthest) & (self.run % 2 == 1), y * np.inf, y)
+        # Below the normal range, each rounding is as coarse as at its edge.
+        return self._moved(y, np.sqrt(sum.count) * np.fmin(unit * format.smallest_normal, sum.norm))
 
     def operand(self, x: Array, blocks_along: int | None = None) -> Array:
         """One side of a product, as a matrix unit takes it. Activations name the axis that is summed."""
         if blocks_along is not None and "int8" in self.precision and x.size:
             x = self._in_eight_bits(x, blocks_along)
+        truncates = self.run % 2 == 1  # a tensor core just ignores the low bits
         if "tf32" in self.precision:
-            x = self._narrowed(x, _TF32, truncates=self.run % 2 == 1)  # a tensor core just ignores the low bits
+            x = self._narrowed(x, _TF32, truncates)
         elif "standard" in self.precision and not self.narrow:
-            x = self._scaled(x, 2.0**-21)  # what a high and a low TF32 part leave out, and the product of the low parts
+            # A high and a low TF32 part leave out up to 2^−21, and the product of the low parts is left out too.
+            # If the parts are truncated, that makes an operand too small by 2^−23 on average.
+            x = self._scaled(x, 2.0**-21) * (1 - truncates * 2.0**-23)
         return self._narrowed(x, Format.of(self.narrow)) if "standard" in self.precision and self.narrow else x
 
     def product(self, sum: Sum) -> Array:
-        """A tensor core truncates its sum: three times for 8 terms in TF32 parts, and once for 16 terms of 16 bits."""
+        """A tensor core truncates its sum: three times for 8 terms in TF32 parts, and once for 16 terms of 16 bits.
+
+        Each time, it loses 0.7u of the partial sum on average. The partial sums average half the result, give or take
+        0.3 of the norm. It also cuts each term a bit or two below the sum's last place, toward that term's own zero.
+        """
         y = self.total(sum)
         if "standard" not in self.precision:
             return y
         truncations = sum.count * (1 / 16 if self.narrow else 3 / 8)
-        return self._moved(y, np.nan_to_num(truncations * U / 4 * (sum.norm + np.abs(sum.value)), posinf=0))
+        y = self._moved(y, np.nan_to_num(truncations * U / 2 * sum.norm, posinf=0))
+        if self.run % 2 == 0:
+            return y
+        return np.asarray(y * (1 - (truncations + np.nan_to_num(sum.surplus())) * U / 4))
 
     def remembered(self, compute: Callable[[], Any], key: Any) -> Any:
         """What is the same, or as good as the same, at this step of every run."""
+        return self.deferred(compute, key)()
+
+    def deferred(self, compute: Callable[[], Any], key: Any) -> Callable[[], Any]:
+        """The same, for what only some runs need."""
         self._lookups += 1
         key = (self._lookups, key)
-        if key not in self.memo:
-            self.memo[key] = compute()
-        return self.memo[key]
+        return lambda: self.memo[key] if key in self.memo else self.memo.setdefault(key, compute())
+
+    def _leaning(self, sum: Sum, unit: float, independent: Array) -> Array:
+        """What the errors of a sum add by leaning one way. For n equal terms, that is 3/8·n·u of the sum at worst.
+
+        Really adding the terms shows whether they lean, but a kernel's own may lean a few times as much.
+        """
+        if not sum.terms:
+            return np.nan_to_num(unit * sum.surplus() / 4 * np.abs(sum.value))
+        found = self._serial_error(sum.terms())
+        worst = np.fmax(found, unit * sum.count / 4 * np.abs(sum.value))
+        return np.asarray(np.fmin(3 * np.fmax(found - independent / 2, 0), worst))
+
+    def _serial_error(self, terms: Array) -> Array:
+        """Add them forward, then backward, and then scaled, which tries other last bits."""
+        scale: Array | float = 1 if self.run < 8 else 0.5 + self._directions.fraction() / 2
+        if not self.half:  # float32 stands in for any wider type, so the terms are brought into its range
+            scale = np.ldexp(scale, -np.frexp(np.abs(terms).max(-1, keepdims=True, initial=0))[1])
+        held = (terms[..., :: -1 if self.run % 8 == 6 else 1] * scale).astype(self.half or np.float32)
+        serial = np.add.accumulate(held, -1)[..., -1:].astype(np.float64).sum(-1, keepdims=True)
+        error = np.abs(serial - held.astype(np.float64).sum(-1, keepdims=True)) / scale
+        return np.asarray(error[..., 0] * (1 if self.half else self.u / U))
+
+    def _leaning_addition(self, y: Array, addends: Sequence[Array], may_be_exact: bool) -> Array:
+        """The error of a sum is what its last place cuts off the smaller addend. So adding one value again and again,
+        as a loop or a bias does, gives the same error each time.
+        """
+        a, b = addends
+        smaller = np.where(np.abs(a) < np.abs(b), a, b)
+        if self.half:
+            spacing = Format.of(self.half).spacing(y)
+            is_moved = np.rint(y / spacing) * spacing != y
+            y = self._overflowed(y, float_format(self.half).largest)
+        elif self.u:
+            spacing = Format(2 * self.u, 0, math.inf).spacing(y)
+            is_moved = (y.astype(np.float32) != y) | (not may_be_exact)
+        else:
+            return y
+        # Noise of a few roundings in the addend must not change its direction, so only its leading bits count.
+        leading = np.floor(2 * smaller / np.maximum(spacing, Format(2.0**-20, 0, math.inf).spacing(smaller)))
+        step = self._directions.by_value(leading, in_every_step=True) * np.minimum(spacing / 2, np.abs(smaller))
+        return np.where(is_moved & np.isfinite(y), y + step, y)
+
+    def _flushed(self, y: Array) -> Array:
+        return np.where(np.abs(y) < _SMALLEST_NORMAL, y * 0, y) if self.u >= U and self.run % 4 == 3 else y
 
     def _intermediate(self, y: Array) -> Array:
-        return self._overflowed(self._narrowed(y, Format.of(self.half))) if self.half else y
+        if not self.half:
+            return y
+        format = Format.of(self.half)
+        return self._narrowed(self._overflowed(y, format.largest), format)
 
-    def _overflowed(self, y: Array) -> Array:
-        return np.where(np.abs(y) > float_format(self.half).largest, y * np.inf, y) if self.half else y
+    def _overflowed(self, y: Array, largest: float) -> Array:
+        overflows = (np.abs(y) > largest) & np.isfinite(y)
+        self.has_overflowed |= bool(overflows.any())
+        return np.where(overflows, y * np.inf, y)
 
-    def _narrowed(self, x: Array, format: Format, truncates: bool = False) -> Array:
-        """Half an ulp up or down, or a whole one toward zero or none. A value that fits stays as it is."""
+    def _narrowed(self, x: Array, format: Format, truncates: bool = False, in_every_step: bool = False) -> Array:
+        """Half an ulp up or down, or a whole one toward zero or none. A value that fits stays as it is.
+
+        All the values in one half of the gap between two neighbours round the same way.
+        """
         x = np.asarray(x, np.float64)
-        bits = x.view(np.uint64)
-        spacing = np.maximum((bits & _EXPONENT_BITS).view(np.float64), format.smallest_normal) * format.epsilon
-        is_moved = (np.rint(x / spacing) * spacing != x) & np.isfinite(x)
-        hashed = (bits ^ (bits >> np.uint64(29))) * np.uint64(self._random() | 1)
-        direction = (hashed >> np.uint64(63)) * 2.0 - 1
+        half_gap = format.spacing(x) / 2
+        place = x / half_gap
+        is_moved = (np.rint(place / 2) * 2 != place) & np.isfinite(x)
+        direction = self._directions.by_value(np.floor(place) * half_gap, in_every_step)
         self.has_added_noise |= bool(is_moved.any())
-        step = (direction - truncates * np.sign(x)) * np.minimum(spacing / 2, np.abs(x))
+        step = (direction - truncates * np.sign(x)) * np.minimum(half_gap, np.abs(x))
         return np.where(is_moved, x + step, x)
 
     def _in_eight_bits(self, x: Array, axis: int) -> Array:
-        """Half a step of the block's scale, which is its largest magnitude over 127, held in float16."""
-        starts = np.arange(0, x.shape[axis], _INT8_BLOCK)
-        largest = np.fmax.reduceat(np.abs(x), starts, axis).take(np.arange(x.shape[axis]) // _INT8_BLOCK, axis)
-        # Rounding onto a grid at a random offset keeps equal values equal.
-        step = largest / 127
-        offset = self._random() / 2.0**64 - 0.5
-        rounded = (np.rint(x / step + offset) - offset) * step
-        return self._scaled(np.where(np.isfinite(rounded) & (x != 0), rounded, x), _FLOAT16.epsilon / 2)
+        """A block's largest magnitude becomes the code 127, and the others move by up to half a code.
 
-    def _serial_error(self, terms: Array) -> Array:
-        """Really add them one by one. Scaling them first tries other last bits."""
-        if self.u != U and not self.half:
-            return np.zeros(terms.shape[:-1])
-        scale = 1 if self.run <= 8 else 0.5 + self._random() / 2.0**65
-        held = (terms[..., :: -1 if self.run % 8 == 0 else 1] * scale).astype(self.half or np.float32)
-        serial = np.add.accumulate(held, -1)[..., -1:].astype(np.float64).sum(-1)
-        return np.asarray(np.abs(serial - held.astype(np.float64).sum(-1)) / scale)
+        The scale may be held in float16, where it is rounded, and may be subnormal or overflow.
+        """
+        sizes = np.abs(x)
+        starts = np.arange(0, x.shape[axis], _INT8_BLOCK)
+        largest = np.fmax.reduceat(sizes, starts, axis).take(np.arange(x.shape[axis]) // _INT8_BLOCK, axis)
+        error = np.where(sizes < largest, largest / 254, 0) + 127 * _FLOAT16.smallest_normal * _FLOAT16.epsilon / 2
+        x = x + self._directions.by_value(x) * np.fmin(error, np.nan_to_num(sizes))
+        return self._approximated(self._overflowed(x, 127 * _FLOAT16.largest), _FLOAT16.epsilon / 2 * sizes)
+
+    def _approximated(self, y: Array, error: Array) -> Array:
+        """An approximation's error varies slowly with its argument, so it may have one sign in all the elements."""
+        self.has_added_noise = True
+        direction = self._directions.common() if self.run % 2 else self._directions.independent(np.shape(y))
+        return np.asarray(y + direction * np.where(np.isfinite(y), error, 0))
 
     def _scaled(self, y: Array, error: float) -> Array:
         if not error:
             return y
         self.has_added_noise = True
-        factors = self._signs(np.shape(y)) * error
+        factors = self._directions.independent(np.shape(y)) * error
         factors += 1
         factors *= y
         return np.asarray(factors)
 
     def _moved(self, y: Array, error: Array | float) -> Array:
         self.has_added_noise = True
-        return np.asarray(y + self._signs(np.shape(y)) * error)
-
-    def _signs(self, shape: tuple[int, ...]) -> Array:
-        """A stretch of one fixed random sequence, which costs nothing to draw."""
-        size = math.prod(shape)
-        starts = [self._random() % _POOL for _ in range(0, max(size, 1), _POOL)]
-        parts = [_sign_pool()[start : start + _POOL] for start in starts]
-        return (parts[0] if size <= _POOL else np.concatenate(parts))[:size].reshape(shape)
-
-    def _random(self) -> int:
-        """64 bits that depend only on the run and the step, by SplitMix64's mixing."""
-        self._draws += 1
-        bits = ((self.run << 32) + self._draws) * 0x9E3779B97F4A7C15 % 2**64
-        bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9 % 2**64
-        bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB % 2**64
-        return bits ^ (bits >> 31)
+        return np.asarray(y + self._directions.independent(np.shape(y)) * error)

@@ -1,59 +1,65 @@
-"""NumPy's sums and products on traced arrays. A rule that gives NotImplemented leaves its function opaque."""
+"""Sums of traced arrays, and the functions of NumPy and SciPy that are made of them."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from opgauge.dtypes import Array
 from opgauge.rounding.arithmetic import Sum
-from opgauge.rounding.traced import RULES, Traced, plain
-
-
-def _rule(*keys: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        RULES.update(dict.fromkeys(keys, function))
-        return function
-
-    return register
+from opgauge.rounding.products import operands_of
+from opgauge.rounding.traced import Traced, plain, rule
 
 
 def _axes(axis: Any, rank: int) -> tuple[int, ...]:
     return tuple(range(rank)) if axis is None else normalize_axis_tuple(axis, rank)
 
 
-@_rule(np.sum)
+@rule(np.sum)
 def _sum(x: Traced, axis: Any = None, dtype: Any = None, keepdims: bool = False, **others: Any) -> Any:
-    if others or x.dtype.kind != "f":
+    if not isinstance(x, Traced) or x.dtype.kind != "f":
         return NotImplemented
+    if others:
+        kept = np.where(others.get("where", True), x, 0)
+        return np.sum(kept, axis, keepdims=keepdims) + others.get("initial", 0)
     arithmetic, axes = x.arithmetic, _axes(axis, x.ndim)
     is_product = bool(x.factors and axes and "standard" in arithmetic.precision)
     if x.factors and is_product:
-        terms = np.multiply(*_operands(*x.factors, axes[-1] - x.ndim, axes[-1] - x.ndim))
+        terms = np.multiply(*operands_of(*x.factors, axes[-1] - x.ndim, axes[-1] - x.ndim))
     else:
         terms = x.value.astype(np.float64, copy=False)
     value = np.asarray(terms.sum(axes))
     count = math.prod(terms.shape[axis] for axis in axes)
-    norm = arithmetic.remembered(lambda: np.sqrt(np.square(terms).sum(axes)), ("norm", terms.shape, axes))
-    sum = Sum(value, norm, count, lambda: np.moveaxis(terms, axes, range(-len(axes), 0)).reshape(*value.shape, count))
+    sum = Sum(
+        value=value,
+        norm=arithmetic.remembered(lambda: np.sqrt(np.square(terms).sum(axes)), ("norm", terms.shape, axes)),
+        count=count,
+        terms=lambda: np.moveaxis(terms, axes, range(-len(axes), 0)).reshape(*value.shape, count),
+        signs=lambda: np.sign(terms).sum(axes),
+    )
     y = arithmetic.product(sum) if is_product else arithmetic.total(sum)
-    return x.derived(np.expand_dims(y, axes) if keepdims else y, [x])
+    result = x.derived((np.expand_dims(y, axes) if keepdims else y)[()], [x])
+    result.is_decoded &= not is_product
+    return result
 
 
-@_rule((np.add, "reduce"))
+@rule((np.add, "reduce"))
 def _add_reduce(x: Traced, axis: Any = 0, **options: Any) -> Any:
     return _sum(x, axis, **options)
 
 
-@_rule(np.mean)
-def _mean(x: Traced, axis: Any = None, dtype: Any = None, **options: Any) -> Any:
-    total = _sum(x, axis, **options)
+@rule(np.nansum)
+def _sum_without_nan(x: Traced, *arguments: Any, **options: Any) -> Any:
+    return _sum(np.where(np.isnan(x), 0, x), *arguments, **options)
+
+
+@rule(np.mean)
+def _mean(x: Traced, axis: Any = None, dtype: Any = None, keepdims: bool = False, **others: Any) -> Any:
+    total = NotImplemented if others else _sum(x, axis, keepdims=keepdims)
     return total if total is NotImplemented else total / math.prod(x.shape[i] for i in _axes(axis, x.ndim))
 
 
-@_rule(np.var)
+@rule(np.var)
 def _variance(
     x: Traced, axis: Any = None, dtype: Any = None, ddof: int = 0, keepdims: bool = False, **others: Any
 ) -> Any:
@@ -63,115 +69,87 @@ def _variance(
     return np.square(x - x.mean(axis, keepdims=True)).sum(axis, keepdims=keepdims) / (count - ddof)
 
 
-@_rule(np.std)
+@rule(np.std)
 def _deviation(*arguments: Any, **options: Any) -> Any:
     variance = _variance(*arguments, **options)
     return variance if variance is NotImplemented else np.sqrt(variance)
 
 
-@_rule(np.linalg.norm)
+@rule(np.linalg.norm)
 def _norm(x: Traced, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    return NotImplemented if ord is not None else np.sqrt(np.square(x).sum(axis, keepdims=keepdims))
+    is_of_vectors = len(_axes(axis, x.ndim)) == 1
+    if ord is None or ord == (2 if is_of_vectors else "fro"):
+        return np.sqrt(np.square(np.abs(x)).sum(axis, keepdims=keepdims))
+    return np.abs(x).sum(axis, keepdims=keepdims) if is_of_vectors and ord == 1 else NotImplemented
 
 
-@_rule(np.cumsum)
-def _running_sum(x: Traced, axis: int | None = None, dtype: Any = None, **others: Any) -> Any:
-    if others or x.dtype.kind != "f" or not x.size:
+@rule(np.cumsum)
+def _running_sum(x: Traced, axis: int | None = None, dtype: Any = None) -> Any:
+    if x.dtype.kind != "f" or not x.size:
         return NotImplemented
     terms = x.value.astype(np.float64)
-    count = np.cumsum(np.ones(terms.shape), axis)
     value = np.cumsum(terms, axis)
-    # A running sum is usually serial, and then equal terms lean one way.
-    leaning = np.sqrt(count) * np.abs(value) / 8
-    return x.derived(x.arithmetic.total(Sum(value, np.sqrt(np.cumsum(terms**2, axis)) + leaning, count, None)), [x])
+    count = np.cumsum(np.ones(terms.shape), axis)
+    # The sum keeps the errors of its largest partial sums, even where it has come back to zero.
+    earlier = np.sqrt(np.cumsum(np.square(value), axis) / count)
+    norm = np.fmax(np.sqrt(np.cumsum(np.square(terms), axis)), earlier - np.abs(value))
+    return x.derived(x.arithmetic.total(Sum(value, norm, count, None, lambda: np.cumsum(np.sign(terms), axis))), [x])
 
 
-def _operands(a: Traced, b: Traced, a_axis: int | None, b_axis: int | None) -> tuple[Array, Array]:
-    """The activations are the first operand, unless that is decoded from packed weights."""
-
-    def side(x: Traced, axis: int | None, is_activation: bool) -> Array:
-        has_blocks = is_activation and axis is not None and x.ndim >= -axis
-        return x.arithmetic.operand(x.value.astype(np.float64, copy=False), axis if has_blocks else None)
-
-    return side(a, a_axis, not a.is_decoded), side(b, b_axis, a.is_decoded)
+@rule((np.add, "accumulate"))
+def _add_accumulate(x: Traced, axis: int = 0, dtype: Any = None) -> Any:
+    return _running_sum(x, axis)
 
 
-def _product(
-    multiply: Callable[[Array, Array], Any],
-    operands: tuple[Any, Any],
-    summed: tuple[int | None, int | None],
-    terms: Callable[[Array, Array], Array] | None = None,
-    count: int | None = None,
-) -> Any:
-    """`multiply` is linear in each operand. `summed` is the axis of each that it sums over, from the end."""
-    traced = next(operand for operand in operands if isinstance(operand, Traced))
-    left, right = map(traced.like, operands)
-    if np.result_type(left.value, right.value).kind != "f":
+@rule((np.add, "at"))
+def _scatter(target: Any, index: Any, addends: Any) -> Any:
+    def scattered(start: Any, values: Any) -> Any:
+        result = np.array(start, np.float64)
+        np.add.at(result, plain(index), values)
+        return result
+
+    if not isinstance(target, Traced):
+        return NotImplemented if target.dtype.kind != "f" else np.asarray(addends)  # which loses track
+    if target.dtype.kind != "f":
         return NotImplemented
-    arithmetic = traced.arithmetic
-    shapes = left.shape, right.shape
-    a, b = _operands(left, right, *summed)
-    is_unmoved = not arithmetic.has_added_noise  # and so the same in every run
-    value = arithmetic.remembered(lambda: multiply(a, b), ("value", shapes)) if is_unmoved else multiply(a, b)
-    norm = arithmetic.remembered(lambda: np.sqrt(multiply(a * a, b * b)), ("norm", shapes))
-    counts = arithmetic.remembered(lambda: count or multiply(np.ones(a.shape), np.ones(b.shape)), ("count", shapes))
-    sum = Sum(np.asarray(value), norm, counts, terms and (lambda: terms(a, b)))
-    return traced.derived(np.array(arithmetic.product(sum)), operands)
+    start, terms = target.value, plain(addends)
+    sum = Sum(
+        value=scattered(start, terms),
+        norm=np.sqrt(scattered(np.square(start), np.square(terms))),
+        count=scattered(np.zeros(start.shape), 1),
+        terms=None,
+        signs=lambda: scattered(np.zeros(start.shape), np.sign(terms)),
+    )
+    target[...] = target.derived(target.arithmetic.total(sum), [addends])
+    return None
 
 
-@_rule((np.matmul, "__call__"))
-def _matmul(a: Any, b: Any, **others: Any) -> Any:
-    def terms(a: Array, b: Array) -> Array:
-        if b.ndim == 1:
-            return np.asarray(a * b)
-        return np.asarray((a if a.ndim == 1 else a[..., None, :]) * (b.mT if a.ndim == 1 else b.mT[..., None, :, :]))
-
-    summed = (-1, -min(np.ndim(plain(b)), 2))
-    return NotImplemented if others else _product(np.matmul, (a, b), summed, terms, np.shape(plain(a))[-1])
+def _shifted(x: Any, axis: Any) -> tuple[Any, Any]:
+    top = np.max(x, axis, keepdims=True)
+    top = np.where(np.isfinite(top), top, 0)
+    return x - top, top
 
 
-@_rule(np.dot)
-def _dot(a: Any, b: Any, **others: Any) -> Any:
-    if not np.ndim(plain(a)) or not np.ndim(plain(b)):
-        return np.multiply(a, b)
-    return _matmul(a, b, **others) if np.ndim(plain(b)) <= 2 else _product(np.dot, (a, b), (-1, -2))
+@rule("softmax")
+def _softmax(x: Traced, axis: Any = None) -> Any:
+    terms = np.exp(_shifted(x, axis)[0])
+    return terms / terms.sum(axis, keepdims=True)
 
 
-@_rule((np.vecdot, "__call__"))
-def _vecdot(a: Any, b: Any, axis: int = -1, **others: Any) -> Any:
-    return NotImplemented if others else np.multiply(a, b).sum(axis)
+@rule("log_softmax")
+def _log_softmax(x: Traced, axis: Any = None) -> Any:
+    shifted = _shifted(x, axis)[0]
+    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
 
 
-@_rule(np.einsum)
-def _einsum(subscripts: Any, *operands: Any, optimize: Any = False, **others: Any) -> Any:
-    if others or not isinstance(subscripts, str) or len(operands) != 2 or "->" not in subscripts:
-        return NotImplemented
-    sides, result = subscripts.replace(" ", "").split("->")
-    letters = "".join(dict.fromkeys(letter for letter in sides if letter.isalpha() and letter not in result))
-
-    def terms(a: Array, b: Array) -> Array:
-        spread = np.einsum(f"{sides}->{result}{letters}", a, b)
-        return np.asarray(spread.reshape(*spread.shape[: spread.ndim - len(letters)], -1))
-
-    def last_summed(side: str) -> int | None:
-        tail = side.rpartition("...")[2]
-        return next((-1 - i for i, letter in enumerate(reversed(tail)) if letter in letters), None)
-
-    def multiply(a: Array, b: Array) -> Any:
-        return np.einsum(subscripts, a, b, optimize=a.size * b.size > 1 << 20)
-
-    first, second = sides.split(",")
-    return _product(multiply, (operands[0], operands[1]), (last_summed(first), last_summed(second)), terms)
+@rule("logsumexp")
+def _log_sum_exp(a: Traced, axis: Any = None, b: Any = None, keepdims: bool = False) -> Any:
+    shifted, top = _shifted(a, axis)
+    terms = np.exp(shifted) if b is None else np.exp(shifted) * b
+    y = np.log(terms.sum(axis, keepdims=True)) + top
+    return y if keepdims else y.squeeze(axis)
 
 
-def _bilinear(function: Callable[..., Any]) -> Callable[..., Any]:
-    def rule(a: Any, b: Any, *more: Any, **options: Any) -> Any:
-        return _product(lambda x, y: function(x, y, *more, **options), (a, b), (-1, -1))
-
-    return rule
-
-
-RULES.update(
-    {function: _bilinear(function) for function in (np.tensordot, np.inner, np.vdot, np.convolve, np.correlate)}
-)
-RULES[np.outer] = lambda a, b: np.multiply(np.ravel(a)[:, None], np.ravel(b))
+@rule((np.logaddexp, "reduce"))
+def _log_add_exp_reduce(x: Traced, axis: Any = 0, dtype: Any = None, keepdims: bool = False) -> Any:
+    return _log_sum_exp(x, axis, keepdims=keepdims)

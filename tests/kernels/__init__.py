@@ -1,0 +1,1 @@
+"""Kernels whose verdicts are known."""
