@@ -188,3 +188,36 @@ def test_a_skip_names_what_the_nearest_contract_needs(project):
     project.write("mine.py", kernels)
     report = project.run("-b", "mine.py", "-k", "ranks")
     assert {r["reason"] for r in report["results"] if r["status"] == "skip"} == {"its contract needs T != 'bfloat16'"}
+
+
+TWO_SOFTMAXES = """
+import numpy as np
+import opgauge
+
+exact = opgauge.kernel("numpy", "softmax")
+
+@opgauge.implements("softmax", where="T == 'float16' and axis == 0", precision="half")
+def rough(x, *, axis):
+    terms = np.exp(x - x.max(axis, keepdims=True))
+    return terms / terms.sum(axis, keepdims=True)
+
+@opgauge.implements("softmax")
+def other(x, *, axis):
+    return exact(x, axis=axis)
+"""
+
+
+def test_each_call_is_held_to_its_own_contract(project):
+    """A case's further call has another axis, which may belong to the rough kernel."""
+    project.write("mine.py", TWO_SOFTMAXES)
+    options = "-k", "axes", "--dtype", "float16", "--shrink", 0
+    assert statuses(project.run("-b", "mine.py", *options)).keys() == {"pass"}
+    assert "precision tf32+half" in project.run("-b", "mine.py:precision=tf32", *options)["text"]
+    assert "fail" in statuses(project.run("-b", "mine.py:precision=standard", *options, status=1))
+
+
+def test_an_infinite_attribute_is_not_moved(project):
+    contract = """opgauge.implements("leaky_relu_qu8", where="negative_slope < 0.5", validates=True)"""
+    project.write("mine.py", f"import opgauge\nleaky = {contract}(opgauge.kernel('numpy', 'leaky_relu_qu8'))\n")
+    report = project.run("-b", "mine.py", "-k", "slope")
+    assert [r["status"] for r in report["results"] if "negative_slope:inf" in r["case"]] == ["skip"]

@@ -60,7 +60,7 @@ class Backend:
     expected_failures: Path | None = None  # its owner's file of known failures
     variants: Mapping[str, Sequence[str]] = {}  # for each operation, the values of `variant` that an audit tries
     declared_contracts: Mapping[str, Contract] = {}  # by operation, from a file beside its own
-    precision_option: Sequence[str] = ()  # the levels after `NAME:precision=`, which replace those of its contracts
+    precision_option: Sequence[str] = ()  # the levels after `NAME:precision=`; see `Contract.at`
 
     def configure(self, options: Mapping[str, str]) -> "Backend":
         """This backend with the options of `NAME:key=value,...`."""
@@ -182,9 +182,7 @@ def contracts_of(backend: Backend, op: Operation) -> list[Contract]:
     checked = cast(list[Contract], contracts)
     for contract in checked:
         contract.check(op)
-    return (
-        [replace(each, precision=backend.precision_option) for each in checked] if backend.precision_option else checked
-    )
+    return [replace(each.at(backend.precision_option), earlier=checked[:i]) for i, each in enumerate(checked)]
 
 
 def contract_for(op: Operation, contracts: Sequence[Contract], inputs: Inputs, attributes: Attributes) -> Contract:

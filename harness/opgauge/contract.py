@@ -4,13 +4,13 @@ import ast
 import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from opgauge.dtypes import DTYPES
 from opgauge.errors import SetupError, unknown
-from opgauge.rounding.levels import Precision
+from opgauge.rounding.levels import STANDARD, Precision
 from opgauge.spec.document import Node, Place, parse, read_bytes
 from opgauge.spec.grammar import Expression, Scope, integer
 from opgauge.spec.model import Operation
@@ -44,6 +44,7 @@ class Contract:
     # A C function can't see strides or dtypes, so its mapping says what it is told.
     row_strides: Sequence[str] = ()  # arrays that may have gaps between their rows, though `layouts` is contiguous
     mixed_dtypes: bool = True
+    earlier: Sequence["Contract"] = field(default=(), compare=False)  # those of its backend that get each call first
     place: Place = field(default_factory=_callers_place, compare=False)
     lines: Mapping[str, Place] = field(default_factory=dict, compare=False)  # of the keys, in a YAML file
 
@@ -90,6 +91,17 @@ class Contract:
             return []
         whole = {name: attribute.default for name, attribute in op.attributes.items()} | dict(scope)
         return [condition for condition in self.conditions if not _holds(condition, whole)]
+
+    def applies_to(self, op: Operation, scope: Scope) -> bool:
+        """Whether it takes the call, and no earlier contract does."""
+        return not self.unmet(op, scope) and all(other.unmet(op, scope) for other in self.earlier)
+
+    def at(self, option: Sequence[str]) -> "Contract":
+        """Under the option `precision`. A shortcut is added to its own; `standard` and `accurate` drop all."""
+        if not option:
+            return self
+        has_shortcut = not Precision.of(option).levels <= STANDARD.levels
+        return replace(self, precision=[*option, *self.precision] if has_shortcut else option)
 
     def takes_view(self, array: str, kind: str) -> bool:
         if kind == "broadcast" and array in self.in_place.values():  # Its rows would all be written to one place.

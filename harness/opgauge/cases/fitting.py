@@ -79,13 +79,14 @@ def _moved(op: Operation, case: Case, contract: Contract) -> Case | None:
 
 
 def _movable(op: Operation, case: Case, condition: Expression) -> list[str]:
-    """Sizes, and attributes that are numbers. A dtype or an enumerated value is what a case is about."""
+    """Sizes, and attributes that are numbers. A dtype, an enumerated value or an infinity is what a case is about."""
+    scope = case.scope(op)
     fixed = {
         *op.dtypes,
         *case.draws,
         *(name for name, a in op.attributes.items() if a.values or a.is_list or a.type == "str"),
+        *(name for name, value in scope.items() if isinstance(value, float) and not math.isfinite(value)),
     }
-    scope = case.scope(op)
     names = list(condition.names)
     for name in names:  # A derived size moves with those that it follows from.
         if name in op.sizes and (formula := op.sizes[name].value):

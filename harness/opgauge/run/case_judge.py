@@ -52,7 +52,7 @@ class CaseJudge:
         if OTHER_ATTRIBUTES not in self.arguments:
             return list(self._steps)
         inputs, attributes = self.arguments[OTHER_ATTRIBUTES]
-        is_taken = not contract.unmet(self.op, self.op.bind(layouts_of(inputs), attributes))
+        is_taken = contract.applies_to(self.op, self.op.bind(layouts_of(inputs), attributes))
         return [step for step in self._steps if step.arguments != OTHER_ATTRIBUTES or is_taken]
 
     def record(self, contract: Contract) -> CallRecord:
