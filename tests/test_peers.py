@@ -8,17 +8,28 @@ import numpy as np
 import pytest
 
 import opgauge
+from opgauge.backend import contract_for, contracts_of
 from opgauge.judge.verdict import OutputJudge
+from opgauge.rounding.levels import ACCURATE
+from opgauge_peers import Peer
 from support import operations, require, statuses
 
 LIBRARIES = {"torch": "torch", "faiss": "faiss", "jax": "jax", "xnnpack": "ai_edge_litert", "plain-numpy": "numpy"}
-# What the default suite must go on seeing.
+# What the suite must go on seeing.
 FAULTS = {
-    "torch": ["pairwise_distance/large/metric:l2/m:1030", "leaky_relu_qu8/halves/channels:15/", "gelu/whole_range/"],
-    "faiss": ["pairwise_distance/hard_data/data:offset/metric:l2", "knn/large/metric:l2/m:1030/n:9/d:128/"],
+    "torch": ["leaky_relu_qu8/halves/channels:15/", "l2_normalize/extreme/"],
+    "faiss": ["l2_normalize/one_nan/", "knn/extreme/"],
     "jax": ["layer_norm/offset/n:256/x.mean:10000/float32"],
-    "xnnpack": ["leaky_relu_qu8/each_parameter/negative_slope:0.01/"],
-    "plain-numpy": ["knn/large/metric:l2/"],
+    "xnnpack": ["exp/one_nan/", "exp/ends/"],
+    "plain-numpy": ["matmul/extreme/"],
+}
+# What all but .ci/full leaves out, for time. XLA compiles every shape anew.
+COSTLY = "thresholds or /classes/ or /widths/ or /long_rows/ or /wide_batch/"
+FEWER = {
+    "torch": ["-k", f"not ({COSTLY} or narrow_tails)"],
+    "faiss": ["-k", f"not ({COSTLY} or narrow_tails)"],
+    "jax": ["--dtype", "float32", "--dtype", "uint32", "-k", f"not ({COSTLY} or tails or /square/)"],
+    "plain-numpy": ["-k", f"not ({COSTLY})"],
 }
 
 
@@ -30,9 +41,7 @@ def need(backend):
 @pytest.mark.parametrize("backend", LIBRARIES)
 def test_only_known_failures(project, backend):
     need(backend)
-    # XLA compiles every shape anew, so only .ci/full gives it every dtype and length.
-    is_cut = backend == "jax" and not os.environ.get("OPGAUGE_FULL")
-    fewer = ["--dtype", "float32", "--dtype", "uint32", "-k", "not (tails or thresholds)"] if is_cut else []
+    fewer = [] if os.environ.get("OPGAUGE_FULL") else FEWER.get(backend, [])
     report = project.run(
         "-b", backend, "--suite", "all", "--timeout", 300, "--seed", os.environ.get("OPGAUGE_SEED", 0), *fewer
     )
@@ -53,7 +62,7 @@ def leaky(**changed):
 
 # The smallest inputs of docs/findings.md: the call, the library's first value (None if that depends
 # on the CPU), and the right one.
-FINDINGS = [
+TRADE_OFFS = [
     ("faiss", "pairwise_distance", [f32([10000]), f32([10001])], {"metric": "l2"}, 0, 1),
     (
         "faiss",
@@ -63,29 +72,31 @@ FINDINGS = [
         None,
         128,
     ),
-    ("faiss", "l2_normalize", [f32(1, np.nan)], {"axis": 0}, 1, np.nan),
-    ("faiss", "l2_normalize", [f32(3e20, 4e20)], {"axis": 0}, 0, 0.6),
-    ("faiss", "pairwise_distance", [f32([1e-42, 1]), f32([0.5, 0.5])], {"metric": "jensen_shannon"}, -np.inf, 0.21576),
     ("torch", "pairwise_distance", [f32([10000]), np.full((26, 1), 10001, "f4")], {"metric": "l2"}, 0, 1),
-    ("torch", "leaky_relu_qu8", [np.full((1, 1), 127, "u1")], leaky(), 76, 77),
-    ("torch", "l2_normalize", [f32(3e20, 4e20)], {"axis": 0}, 0, 0.6),
     ("torch", "gelu", [f32(-5, -5)], {}, None, -1.43326e-6),
     ("torch", "log_softmax", [np.array([0, -6], opgauge.DTYPES["bfloat16"])], {}, 0, -0.0024719),
     ("torch", "softmax", [np.array([[-1], [0]], opgauge.DTYPES["bfloat16"])], {"axis": 0}, 0.267578, 0.269531),
+    ("xnnpack", "leaky_relu_qu8", [np.full((1, 1), 80, "u1")], leaky(negative_slope=0.01), 76, 77),
+]
+FINDINGS = [
+    ("faiss", "l2_normalize", [f32(1, np.nan)], {"axis": 0}, 1, np.nan),
+    ("faiss", "l2_normalize", [f32(3e20, 4e20)], {"axis": 0}, 0, 0.6),
+    ("faiss", "pairwise_distance", [f32([1e-42, 1]), f32([0.5, 0.5])], {"metric": "jensen_shannon"}, -np.inf, 0.21576),
+    ("torch", "leaky_relu_qu8", [np.full((1, 1), 127, "u1")], leaky(), 76, 77),
+    ("torch", "l2_normalize", [f32(3e20, 4e20)], {"axis": 0}, 0, 0.6),
     ("xnnpack", "exp", [f32(np.nan)], {}, 0, np.nan),
     ("xnnpack", "exp", [f32(88.5)], {}, np.inf, 2.72309e38),
     ("jax", "layer_norm", [f32(9999, 10001), None, None], {}, -316.23, -1),
     ("jax", "pairwise_distance", [f32([np.nan]), f32([1])], {"metric": "jensen_shannon"}, np.inf, np.nan),
-    ("xnnpack", "leaky_relu_qu8", [np.full((1, 1), 80, "u1")], leaky(negative_slope=0.01), 76, 77),
 ]
 
 
 @pytest.mark.parametrize(
-    ("backend", "name", "inputs", "attributes", "gives", "right"),
-    FINDINGS,
+    ("backend", "name", "inputs", "attributes", "gives", "right", "is_fault"),
+    [(*row, False) for row in TRADE_OFFS] + [(*row, True) for row in FINDINGS],
     ids=lambda v: v if isinstance(v, str) else "",
 )
-def test_findings(backend, name, inputs, attributes, gives, right):
+def test_findings(backend, name, inputs, attributes, gives, right, is_fault):
     def outputs(of):
         result = opgauge.kernel(of, name)(*inputs, **attributes)
         return result if isinstance(result, tuple) else [result]
@@ -93,8 +104,35 @@ def test_findings(backend, name, inputs, attributes, gives, right):
     assert float(outputs("numpy")[0].flat[0]) == pytest.approx(right, rel=1e-4, nan_ok=True)
     need(backend)
     op, theirs = operations()[name], outputs(backend)
-    assert OutputJudge(op, inputs, op.complete(attributes), {}).judge(theirs).fault
+    complete = op.complete(attributes)
+    judge = OutputJudge(op, inputs, complete, {})
+    contract = contract_for(op, contracts_of(Peer(backend, LIBRARIES[backend]), op), inputs, complete)
+    assert judge.judge(theirs, ACCURATE).fault
+    assert bool(judge.judge(theirs, contract.level).fault) == is_fault
     assert gives is None or float(theirs[0].flat[0]) == pytest.approx(gives, rel=1e-4)
+
+
+def test_fixed_point_admits_only_its_own_rounding():
+    """A slope of 1/2 is exact in fixed point, so only its ties may go either way."""
+    op = operations()["leaky_relu_qu8"]
+    judge = OutputJudge(op, [np.array([[0, 1]], "u1")], leaky(), {})
+    verdicts = [judge.judge([np.array([codes], "u1")], opgauge.Precision.of("fast")) for codes in ([13, 14], [14, 14])]
+    assert [bool(verdict.fault) for verdict in verdicts] == [False, True]
+
+
+def test_the_option_tf32_reaches_pytorch_for_the_call_alone(monkeypatch):
+    need("torch")
+    import torch
+
+    from opgauge_peers import torch_peer
+
+    seen = []
+    monkeypatch.setitem(
+        torch_peer._DIRECT, "matmul", lambda a, b: seen.append(torch.get_float32_matmul_precision()) or a @ b
+    )
+    for backend in ("torch:precision=tf32", "torch"):
+        assert opgauge.kernel(backend, "matmul")(f32([2]), f32([3])) == 6
+    assert seen == ["high", "highest"]
 
 
 @pytest.mark.parametrize(("name", "attributes"), [("pairwise_distance", {}), ("knn", {"k": 2})])

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opgauge import Array, Reference
+from opgauge import Array, Precision, Reference
 from opgauge_numpy import U
 
 # From real inputs and the output scale, to results in output steps and how far float32 may move them.
@@ -16,8 +16,11 @@ def sigmoid_qu8(x: Array, **quantization: float) -> Reference:
     return _look_up(x, _sigmoid, **quantization)
 
 
-def leaky_relu_qu8(x: Array, *, negative_slope: float, **quantization: float) -> Reference:
-    return _look_up(x, functools.partial(_leaky_relu, negative_slope), **quantization)
+def leaky_relu_qu8(x: Array, *, negative_slope: float, precision: Precision, **quantization: float) -> Reference:
+    activation = functools.partial(_leaky_relu, negative_slope)
+    if "fast" in precision:
+        activation = functools.partial(_leaky_relu_in_fixed_point, negative_slope, quantization["input_scale"])
+    return _look_up(x, activation, **quantization)
 
 
 def _sigmoid(real: Array, output_scale: float) -> tuple[Array, Array]:
@@ -38,6 +41,18 @@ def _leaky_relu(slope: float, real: Array, output_scale: float) -> tuple[Array, 
     steps = activated / output_scale
     is_exact = _fits_float32(real) & _fits_float32(activated) & _fits_float32(np.float64(1 / output_scale))
     return steps, np.where(is_exact, 0, 5 * U * np.abs(steps))
+
+
+def _leaky_relu_in_fixed_point(
+    slope: float, input_scale: float, real: Array, output_scale: float
+) -> tuple[Array, Array]:
+    """XNNPACK multiplies each code's distance from the zero point by a multiplier that it has rounded to 8 fractional
+    bits. Its last shift rounds a half up, so no tie has to go to even.
+    """
+    steps, _ = _leaky_relu(slope, real, output_scale)
+    multiplier = np.where(real < 0, slope, 1) * input_scale / output_scale
+    rounding = np.abs(np.rint(256 * multiplier) / 256 - multiplier)
+    return steps, np.abs(real / input_scale) * rounding + 5 * U * np.abs(steps)
 
 
 def _fits_float32(values: Array | np.float64) -> Array:

@@ -2,6 +2,7 @@
 
 An adapter calls the library's own kernels. Where the library defines something else, the adapter converts
 exactly, or refuses. Invalid arguments are refused from the spec, since each library has rules of its own.
+A library's limits and its deliberate trade-offs are in its contracts. Its expected failures are real faults.
 """
 
 import functools
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import opgauge
-from opgauge import Array, Attributes, Backend, DType, Inputs, Kernel, Operation
+from opgauge import Array, Attributes, Backend, Contract, DType, Inputs, Kernel, Operation
 from opgauge_specs import is_built_in
 
 
@@ -27,6 +28,7 @@ class Peer(Backend):
     def _real(self) -> Backend:
         module = importlib.import_module(f"{__name__}.{self.name.replace('-', '_')}_peer")
         backend: Backend = module.make_backend(self.options.get("device", "auto"))
+        backend.precision_option = self.precision_option
         return backend
 
     @property
@@ -35,7 +37,7 @@ class Peer(Backend):
 
     def configure(self, options: Mapping[str, str]) -> Backend:
         for key in options.keys() - {"device"}:
-            raise opgauge.SetupError(f"{self.name} has no option {key!r}; it has: device")
+            raise opgauge.SetupError(f"{self.name} has no option {key!r}; it has: device, precision")
         return Peer(self.name, self.library, options)
 
     def unavailable(self) -> str | None:
@@ -48,6 +50,9 @@ class Peer(Backend):
 
     def supports(self, op: Operation) -> bool:
         return is_built_in(op) and self._real.supports(op)
+
+    def contract(self, op: Operation) -> Contract | Sequence[Contract]:
+        return self._real.contract(op)
 
     def prepare(self, op: Operation, dtypes: Mapping[str, DType], attributes: Attributes) -> Kernel:
         return _Validated(op, attributes, self._real.prepare(op, dtypes, attributes))

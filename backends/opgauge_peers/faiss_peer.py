@@ -2,12 +2,13 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import faiss
 import numpy as np
 
-from opgauge import Array, FunctionBackend, SetupError
+from opgauge import Array, Contract, FunctionBackend, Operation, SetupError
 
 _METRICS = {
     "inner_product": faiss.METRIC_INNER_PRODUCT,
@@ -58,6 +59,13 @@ def _on_gpu(
 class _Faiss(FunctionBackend):
     def device(self) -> str:
         return f"Faiss {faiss.__version__} on {'cpu' if self.on_host else 'cuda'}"
+
+    def contract(self, op: Operation) -> Contract | Sequence[Contract]:
+        """Faiss expands l2 into a matrix product, except in a small search on a CPU."""
+        if op.name == "l2_normalize":
+            return Contract()
+        large = ["m * d >= 128000 or n >= 10000"] if op.name == "knn" and self.on_host else []
+        return [Contract(where=["metric == 'l2'", *large], precision="fast"), Contract()]
 
 
 def make_backend(device: str) -> FunctionBackend:

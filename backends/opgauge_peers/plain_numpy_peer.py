@@ -1,11 +1,12 @@
 """NumPy as people write it for speed: a baseline for benchmarks, unlike the float64 references."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 import opgauge
-from opgauge import Array, FunctionBackend, SetupError
+from opgauge import Array, Contract, FunctionBackend, Operation, SetupError
 from opgauge_peers.padding import pad_neighbours
 
 
@@ -82,8 +83,6 @@ def pairwise_distance(queries: Array, vectors: Array, *, metric: str, p: float =
     a, b = _wide(queries), _wide(vectors)
     if metric == "inner_product":
         return a @ b.T
-    if metric != "l2":
-        raise NotImplementedError("only the metrics that are matrix products")
     distances = (-2 * a) @ b.T
     distances += np.vecdot(b, b)
     distances += np.vecdot(a, a)[:, None]
@@ -105,8 +104,6 @@ def two_sum(a: Array, b: Array) -> Any:
 
 
 def compensated_sum(x: Array) -> Any:
-    if x.dtype == np.float64:
-        raise NotImplementedError("NumPy has no type twice as wide as float64")
     return x.sum(-1, dtype=np.float64).astype(np.float32)
 
 
@@ -140,7 +137,20 @@ def leaky_relu_qu8(x: Array, **q: Any) -> Any:
     return _look_up(x, lambda real: np.maximum(real, real * q["negative_slope"]), q)
 
 
+_AS_PRODUCTS = [Contract(where="metric == 'inner_product'"), Contract(where="metric == 'l2'", precision="fast")]
+_CONTRACTS = {
+    "pairwise_distance": _AS_PRODUCTS,
+    "knn": _AS_PRODUCTS,
+    "compensated_sum": [Contract(where="T != 'float64'")],  # NumPy has no type that is twice as wide
+}
+
+
+class _PlainNumpy(FunctionBackend):
+    def contract(self, op: Operation) -> Contract | Sequence[Contract]:
+        return _CONTRACTS.get(op.name, Contract())
+
+
 def make_backend(device: str) -> FunctionBackend:
     if device not in ("auto", "cpu"):
         raise SetupError("NumPy runs only on a CPU")
-    return FunctionBackend("plain-numpy", globals())
+    return _PlainNumpy("plain-numpy", globals())

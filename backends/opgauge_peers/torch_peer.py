@@ -2,13 +2,13 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opgauge import Attributes, DType, Kernel, Operation, TensorBackend, TensorKernel
+from opgauge import Attributes, Contract, DType, Kernel, Operation, TensorBackend, TensorKernel
 from opgauge_peers.padding import pad_neighbours
 
 
@@ -39,10 +39,7 @@ _DIRECT: dict[str, Any] = {
 
 
 def _order(metric: str, p: float) -> float:
-    orders = {"l1": 1, "l2": 2, "lp": p, "linf": math.inf}
-    if metric not in orders:
-        raise NotImplementedError(f"PyTorch has no {metric}")
-    return orders[metric]
+    return {"l1": 1, "l2": 2, "lp": p, "linf": math.inf}[metric]
 
 
 def _rooted(queries: Tensor, vectors: Tensor, metric: str, p: float) -> Tensor:
@@ -98,10 +95,45 @@ class _Search(TensorKernel):
         return pad_neighbours(distances, indices, self.function.attributes["k"], self.function.attributes["metric"])
 
 
+_DISTANCES = [
+    # Past 25 rows, cdist expands l2 into a matrix product.
+    Contract(where="metric == 'l2' and max(m, n) > 25", precision="fast"),
+    Contract(where="metric in ['inner_product', 'l1', 'l2', 'lp', 'linf']"),
+]
+_CONTRACTS = {
+    "pairwise_distance": _DISTANCES,
+    "knn": _DISTANCES,
+    # Along any axis but the last, each term is rounded to the input's type before the division.
+    "softmax": [Contract(where="T != 'float32' and axis not in [-1, rank(dims) - 1]", precision="half"), Contract()],
+    # Along the last axis, the sum is rounded to the input's type before its logarithm is taken.
+    "log_softmax": [Contract(where="T != 'float32' and axis in [-1, rank(dims) - 1]", precision="half"), Contract()],
+}
+
+
+def _with_tf32(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The setting is the whole process's, so it lasts only for the call. Hardware without TF32 ignores it."""
+
+    def call(*tensors: Tensor, **attributes: Any) -> Any:
+        before = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("high")
+        try:
+            return function(*tensors, **attributes)
+        finally:
+            torch.set_float32_matmul_precision(before)
+
+    return call
+
+
 class _Torch(TensorBackend):
+    def contract(self, op: Operation) -> Contract | Sequence[Contract]:
+        return _CONTRACTS.get(op.name, Contract())
+
     def prepare(self, op: Operation, dtypes: Mapping[str, DType], attributes: Attributes) -> Kernel:
         kind = {"layer_norm": _LayerNorm, "knn": _Search}.get(op.name, TensorKernel)
-        return kind(self.functions[op.name], attributes, self.torch_device)
+        function = self.functions[op.name]
+        return kind(
+            _with_tf32(function) if "tf32" in self.precision_option else function, attributes, self.torch_device
+        )
 
 
 def make_backend(device: str) -> TensorBackend:

@@ -1,26 +1,29 @@
+# Real faults only. Relative L2 leaves out what isn't finite, so its ceiling holds the rest of an output.
 format: 1
 failures:
-  - reason: Leaky ReLU multiplies in fixed point with 8 fractional bits, so many codes aren't the nearest.
-    cases: leaky_relu_qu8/*
-    kinds: [inexact]
-    sometimes: true
-  - reason: XNNPACK's fixed-point multipliers have a narrower range, and outside it LiteRT doesn't use XNNPACK.
-    cases: ["leaky_relu_qu8/tables/*", "leaky_relu_qu8/ratios/*", "leaky_relu_qu8/each_parameter/*"]
-    kinds: [refusal]
-    sometimes: true
-  - reason: exp turns NaN into 0, and overflows too early.
-    cases: ["exp/one_nan/*", "exp/whole_range/*", "exp/ends/*"]
+  - reason: exp turns NaN into 0.
+    cases:
+      - exp/one_nan/*/float32
+      - exp/whole_range/data:every_magnitude/float32
+      - exp/whole_range/data:specials/dims:591/float32
     kinds: [wrong]
-    sometimes: true
-  - reason: With AVX-512, sigmoid gives NaN for most finite inputs beyond ±6e26.
-    cases: sigmoid/whole_range/*
+    ceiling: {relative_l2: 1e-5, wrong_share: 0.12}
+  - reason: exp overflows too early.
+    cases: exp/ends/*/x.low:88/x.high:89/float32
     kinds: [wrong]
-    sometimes: true
-  - reason: GELU computes 1 + erf, which cancels for negative inputs.
-    cases: gelu/*approximate:none/*
-    kinds: [wrong, inexact]
-    sometimes: true
+    ceiling: {relative_l2: 1e-5, wrong_share: 0.45}
+  - reason: exp overflows too early, on data of many sizes.
+    cases:
+      - exp/hard_data/data:row_scales/float32
+      - exp/hard_data/data:wide/float32
+    kinds: [wrong]
+    ceiling: {relative_l2: 1e-5, wrong_share: 0.03}
+    sometimes: true  # the seed must give an input near 88.5
+  - reason: sigmoid gives NaN for most finite inputs beyond ±6e26.
+    cases: sigmoid/whole_range/data:every_magnitude/float32
+    kinds: [wrong]
+    ceiling: {relative_l2: 1e-6, wrong_share: 0.16}
+    sometimes: true  # only with AVX-512
   - reason: A float32 sum of products that has overflowed loses its sign.
-    cases: matmul/extreme/data:overflowing/*
+    cases: matmul/extreme/data:overflowing/float32
     kinds: [wrong]
-    sometimes: true

@@ -9,7 +9,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 
-from opgauge import Array, Attributes, Backend, DType, Inputs, Kernel, Operation, SetupError, cpu_count
+from opgauge import Array, Attributes, Backend, Contract, DType, Inputs, Kernel, Operation, SetupError, cpu_count
 
 _CODES, _OPTIONS = schema.BuiltinOperator, schema.BuiltinOptions
 _OPERATORS = {
@@ -107,9 +107,14 @@ class _Xnnpack(Backend):
     def supports(self, op: Operation) -> bool:
         return op.name in _OPERATORS
 
+    def contract(self, op: Operation) -> Contract:
+        if op.name == "leaky_relu_qu8":
+            # Both multipliers are held in 16 bits, of which 8 are fractional.
+            ratio = "float32(input_scale / output_scale)"
+            return Contract(where=f"{ratio} <= 128 and float32({ratio} * negative_slope) >= 2**-8", precision="fast")
+        return Contract(where="T == 'float32'") if op.dtypes else Contract()  # The adapter builds no 16-bit models.
+
     def prepare(self, op: Operation, dtypes: Mapping[str, DType], attributes: Attributes) -> Kernel:
-        if any(dtype.itemsize == 2 for dtype in dtypes.values()):
-            raise NotImplementedError("the adapter builds no 16-bit models")
         return _Model(_OPERATORS[op.name], attributes)
 
 
