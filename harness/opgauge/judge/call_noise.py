@@ -90,6 +90,7 @@ class CallNoise:
         if precision == ACCURATE or self.is_float64:
             return None
         sources: list[Iterator[list[Array]]] = []
+        tables: list[list[Array]] = []
         for level, formula in self._formulas().items():
             if level not in precision:
                 continue
@@ -100,11 +101,12 @@ class CallNoise:
                 sources.append(run.deviations for run in itertools.chain([first], runs))
             may_be_table = first.arithmetic.has_functions and not first.arithmetic.longest_sum
             if may_be_table and level == "accurate" and "fast" in precision:
-                sources += map(itertools.repeat, self._by_table())
+                tables = list(self._by_table())
+                sources += map(itertools.repeat, tables[:1])
         if not sources:
             return None
         is_narrow = [layout.dtype != np.float64 for layout in self.call.layouts]  # no level is about float64
-        largest = map(_largest, zip(*sources, strict=False))
+        largest = itertools.chain(tables[1:], map(_largest, zip(*sources, strict=False)))
         return Noise((list(map(np.where, is_narrow, each, itertools.repeat(0))) for each in largest), self.values)
 
     def _formulas(self) -> dict[str, Formula]:
@@ -153,15 +155,21 @@ class CallNoise:
     def _by_table(self) -> Iterator[list[Array]]:
         """A function of one number may be looked up in a table of all float16 inputs, as ggml's activations are.
 
-        Its error is known, so it needs no margin: that of the rounded argument, and half an ulp of the entry.
+        Its error is known, so it needs no margin: that of the rounded argument, and half an ulp of the entry. After
+        that come the two tables that lean most, for their gains, which would be lost among the other sources' signs.
         """
         (x, *others), (y, *more) = self.call.inputs, self.values
         if x is not None and x.dtype == np.float64 and x.shape == y.shape and not others and not more:
             held = round_to(x, _FLOAT16).astype(np.float64)
-            entry = self.call.evaluate([np.where(np.isfinite(held), held, x)])[0].value.astype(np.float64)
+            [reference] = self.call.evaluate([np.where(np.isfinite(held), held, x)])
+            entry = reference.value.astype(np.float64)
             error = np.abs(entry - y) + np.minimum(ulp(np.abs(entry), _FLOAT16) / 2, np.abs(entry))
             direction = round_to(entry, _FLOAT16) - y
             yield [np.asarray(np.copysign(np.nan_to_num(error, posinf=0) / MARGIN, direction))]
+            # A table is filled in float32, so an entry that is near a tie may be either neighbour.
+            lean = U * (entry + np.sign(entry) * (0 if reference.slack is None else reference.slack))
+            for rounded in (round_to(entry - lean, _FLOAT16), round_to(entry + lean, _FLOAT16)):
+                yield [np.asarray(np.nan_to_num(rounded - y, posinf=0, neginf=0) / MARGIN)]
 
 
 def _largest(by_formula: Sequence[Sequence[Array]]) -> list[Array]:
