@@ -75,14 +75,38 @@ def l2_normalize(x: Array, *, axis: int, epsilon: float) -> Array:
 
 
 def layer_norm(x: Array, scale: Array | None, bias: Array | None, *, epsilon: float) -> tuple[Array, Array, Array]:
-    """Welford's single pass takes its n deviations from a running mean, which drifts by about √n roundings. The signs
-    of the deviations average that out by √n again. So its variance is off by a few roundings of the mean, times the
-    standard deviation.
-    """
     mean = x.mean(-1, keepdims=True)
-    variance = np.square(x - mean).mean(-1, keepdims=True)
-    one_rounding = mean * np.ones(1) - mean
-    variance = np.abs(variance + 4 * np.sqrt(variance) * one_rounding)
+    return _normalized(x, mean, np.square(x - mean).mean(-1, keepdims=True), scale, bias, epsilon)
+
+
+def layer_norm_by_welford(
+    x: Array, scale: Array | None, bias: Array | None, *, epsilon: float
+) -> tuple[Array, Array, Array]:
+    """Welford's mean is a sum of small steps, whose roundings lean one way where the data rises steadily.
+
+    Its variance takes each deviation from the running mean, and so inherits the drift. Summed by parts, an even drift
+    costs twice the whole of it, times the average partial sum of the deviations, over n. An uneven one costs about as
+    much again, with a sign of its own.
+    """
+    n = x.shape[-1]
+    counts = np.arange(1, n + 1)
+    centre = x.mean(-1, keepdims=True)
+    deviations = x - centre
+    centre_error = deviations.mean(-1, keepdims=True)
+    deviations = deviations - centre_error
+    partial_sums = np.cumsum(deviations, -1)
+    steps = (deviations - (partial_sums - deviations) / np.maximum(counts - 1, 1)) / counts
+    terms = np.concatenate([centre + centre_error, steps], -1)
+    mean = terms.sum(-1, keepdims=True)
+    even = 2 * (mean - terms[..., :1]) * partial_sums.mean(-1, keepdims=True)
+    uneven = 2 * (terms.sum(-1, keepdims=True) - terms[..., :1]) * np.abs(partial_sums).max(-1, keepdims=True)
+    variance = np.square(deviations).mean(-1, keepdims=True) + (even + uneven) / n
+    return _normalized(x, mean, np.abs(variance), scale, bias, epsilon)
+
+
+def _normalized(
+    x: Array, mean: Array, variance: Array, scale: Array | None, bias: Array | None, epsilon: float
+) -> tuple[Array, Array, Array]:
     y = (x - mean) / np.sqrt(variance + epsilon)
     y = y if scale is None else y * scale
     return y if bias is None else y + bias, mean[..., 0], variance[..., 0]

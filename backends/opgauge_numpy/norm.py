@@ -16,7 +16,7 @@ def l2_normalize(x: Array, *, axis: int, epsilon: float) -> Reference:
     return Reference(y, (x.shape[axis] / 2 + 8) * np.abs(y))
 
 
-@opgauge.formulas(accurate=formulas.layer_norm)
+@opgauge.formulas(accurate=formulas.layer_norm, also=formulas.layer_norm_by_welford)
 def layer_norm(
     x: Array, scale: Array | None, bias: Array | None, *, epsilon: float
 ) -> tuple[Reference, Reference, Reference]:

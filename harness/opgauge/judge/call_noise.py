@@ -62,7 +62,12 @@ class CallNoise:
         if is_large and not first.arithmetic.longest_sum:
             _without_sums.setdefault(self.call.op, set()).add(repr(self.call.attributes))
         scales = [_FLOAT64_ERROR / roundoff if layout.dtype == np.float64 else 1 for layout in self.call.layouts]
-        return Noise(list(map(np.multiply, run.deviations, scales)) for run in itertools.chain([first], runs))
+        found: Iterator[list[Array]] = (run.deviations for run in itertools.chain([first], runs))
+        if also := self._formulas().get("also"):  # Most kernels pass at the first stage, which is spared its cost.
+            others = (run.deviations for run in self._runs(also, ACCURATE, roundoff, start=STAGES[0]))
+            pairs = itertools.zip_longest(found, itertools.chain([None] * STAGES[0], others))
+            found = (_largest([each for each in pair if each]) for pair in pairs)
+        return Noise(list(map(np.multiply, deviations, scales)) for deviations in found)
 
     def of_long_sums(self) -> Noise | None:
         """The same, where it can tighten a worst-case bound. Outside a sample, its reach is infinite."""
@@ -112,11 +117,11 @@ class CallNoise:
     def _formulas(self) -> dict[str, Formula]:
         return formulas_of(self.call.op.reference.load())
 
-    def _runs(self, formula: Formula, precision: Precision, roundoff: float) -> Iterator[_Run]:
+    def _runs(self, formula: Formula, precision: Precision, roundoff: float, start: int = 0) -> Iterator[_Run]:
         dtypes = (array.dtype for array in self.call.given if array is not None)
         narrow = next((dtype for dtype in dtypes if is_float(dtype) and dtype.itemsize == 2), None)
         memo: dict[Any, Any] = {}
-        for run in itertools.count():
+        for run in itertools.count(start):
             boost = _BOOST if precision == ACCURATE and run >= STAGES[-2] else 1
             arithmetic = Arithmetic(precision, boost * roundoff, narrow, run, memo)
             if (deviations := self._deviations(formula, arithmetic)) is None:

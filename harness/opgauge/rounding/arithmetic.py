@@ -186,11 +186,12 @@ class Arithmetic:
         if not unit:
             return sum.value
         size = (unit * np.sqrt(sum.count)) * (sum.norm + np.abs(sum.value))
-        if self.run % 4 == 2:
-            size = size + self._leaning(sum, unit, size)
         if self.u >= U and self.run % 4 == 3:  # every term may be flushed
             size = size + np.fmin(sum.count * _SMALLEST_NORMAL, np.sqrt(sum.count) * sum.norm)
-        y = self._moved(sum.value, np.where(np.isfinite(sum.value), size, 0))
+        directions = self._directions.independent(np.shape(sum.value))
+        error = self._with_leaning(sum, unit, size, directions) if self.run % 4 == 2 else directions * size
+        y = np.asarray(sum.value + np.where(np.isfinite(sum.value), error, 0))
+        self.has_added_noise = True
         if not self.half:
             return y
         format = Format.of(self.half)
@@ -240,25 +241,28 @@ class Arithmetic:
         key = (self._lookups, key)
         return lambda: self.memo[key] if key in self.memo else self.memo.setdefault(key, compute())
 
-    def _leaning(self, sum: Sum, unit: float, independent: Array) -> Array:
-        """What the errors of a sum add by leaning one way. For n equal terms, that is 3/8·n·u of the sum at worst.
+    def _with_leaning(self, sum: Sum, unit: float, independent: Array, directions: Array) -> Array:
+        """The error of a sum whose roundings may lean one way. For n equal terms, that is 3/8·n·u of it at worst.
 
-        Really adding the terms shows whether they lean, but a kernel's own may lean a few times as much.
+        Really adding the terms gives a serial kernel's very error. Another kernel's may be a few times what similar
+        terms show.
         """
         if not sum.terms:
-            return np.nan_to_num(unit * sum.surplus() / 4 * np.abs(sum.value))
-        found = self._serial_error(sum.terms())
-        worst = np.fmax(found, unit * sum.count / 4 * np.abs(sum.value))
-        return np.asarray(np.fmin(3 * np.fmax(found - independent / 2, 0), worst))
+            return np.asarray(directions * (independent + np.nan_to_num(unit * sum.surplus() / 4 * np.abs(sum.value))))
+        found = self._serial_error(sum.terms(), is_similar=self.run >= 8)
+        if self.run < 8:
+            return np.where(np.abs(found) > independent, found, directions * independent)
+        worst = np.fmax(np.abs(found), unit * sum.count / 4 * np.abs(sum.value))
+        return np.asarray(directions * (independent + np.fmin(3 * np.fmax(np.abs(found) - independent / 2, 0), worst)))
 
-    def _serial_error(self, terms: Array) -> Array:
-        """Add them forward, then backward, and then scaled, which tries other last bits."""
-        scale: Array | float = 1 if self.run < 8 else 0.5 + self._directions.fraction() / 2
+    def _serial_error(self, terms: Array, is_similar: bool) -> Array:
+        """Add them one by one, forward or backward. Similar terms are scaled, and so have other last bits."""
+        scale: Array | float = 0.5 + self._directions.fraction() / 2 if is_similar else 1
         if not self.half:  # float32 stands in for any wider type, so the terms are brought into its range
             scale = np.ldexp(scale, -np.frexp(np.abs(terms).max(-1, keepdims=True, initial=0))[1])
         held = (terms[..., :: -1 if self.run % 8 == 6 else 1] * scale).astype(self.half or np.float32)
         serial = np.add.accumulate(held, -1)[..., -1:].astype(np.float64).sum(-1, keepdims=True)
-        error = np.abs(serial - held.astype(np.float64).sum(-1, keepdims=True)) / scale
+        error = (serial - held.astype(np.float64).sum(-1, keepdims=True)) / scale
         return np.asarray(error[..., 0] * (1 if self.half else self.u / U))
 
     def _leaning_addition(self, y: Array, addends: Sequence[Array], may_be_exact: bool) -> Array:

@@ -18,17 +18,19 @@ F = TypeVar("F", bound=Formula)
 _FORMULAS, _SAMPLE = "opgauge_formulas", "opgauge_sample"  # attributes of a reference
 
 
-def formulas(*, sample: Mapping[str, int] | None = None, **by_level: Formula | None) -> Callable[[F], F]:
+def formulas(
+    *, also: Formula | None = None, sample: Mapping[str, int] | None = None, **by_level: Formula | None
+) -> Callable[[F], F]:
     """Say how kernels compute what this reference defines, as plain functions with its parameters.
 
-    `accurate` takes the reference's own place when rounding noise is measured; with None, no noise is. A function
-    under any other precision level is another way to compute the result, which that level admits. Where a formula is
-    costly, `sample` names sizes whose positions are independent, as a case group's does.
+    `accurate` takes the reference's own place when rounding noise is measured; with None, no noise is. `also` is a
+    second way that is accurate too, and one under any other precision level is a way which that level admits. Where a
+    formula is costly, `sample` names sizes whose positions are independent, as a case group's does.
     """
     Precision.of(["accurate", *by_level])  # which refuses a misspelt level
 
     def attach(reference: F) -> F:
-        setattr(reference, _FORMULAS, by_level)
+        setattr(reference, _FORMULAS, by_level | {"also": also})
         setattr(reference, _SAMPLE, sample or {})
         return reference
 
