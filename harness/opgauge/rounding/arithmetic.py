@@ -199,7 +199,7 @@ class Arithmetic:
         farthest = self._overflowed(
             np.abs(sum.value) + np.minimum(3, np.sqrt(sum.count) - 1) * sum.norm, format.largest
         )
-        y = np.where(np.isinf(farthest) & (self.run % 2 == 1), y * np.inf, y)
+        y = np.where(np.isinf(farthest) & (self.run % 2 == 1), np.inf, y)
         # Below the normal range, each rounding is as coarse as at its edge.
         return self._moved(y, np.sqrt(sum.count) * np.fmin(unit * format.smallest_normal, sum.norm))
 
@@ -297,7 +297,7 @@ class Arithmetic:
     def _overflowed(self, y: Array, largest: float) -> Array:
         overflows = (np.abs(y) > largest) & np.isfinite(y)
         self.has_overflowed |= bool(overflows.any())
-        return np.where(overflows, y * np.inf, y)
+        return np.where(overflows, np.copysign(np.inf, y), y)
 
     def _narrowed(self, x: Array, format: Format, truncates: bool = False, in_every_step: bool = False) -> Array:
         """Half an ulp up or down, or a whole one toward zero or none. A value that fits stays as it is.
