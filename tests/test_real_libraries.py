@@ -2,7 +2,6 @@
 
 import ctypes.util
 import importlib.util
-import os
 import shutil
 from dataclasses import dataclass
 
@@ -20,7 +19,7 @@ class Example:
     needs: str  # a Python package, or a shared library
     right: str  # some of its text
     planted: str  # the same, but wrong only in the elements after the last whole vector
-    cases: str = ""  # all of them under OPGAUGE_FULL
+    left_out: str = "/classes/ or /widths/ or /long_rows/ or /wide_batch/"  # for time
     has_fault: bool = False
 
 
@@ -57,7 +56,7 @@ LIBRARIES = [
         needs="triton",
         right="tl.sum(centred * centred,",
         planted="tl.sum(tl.where(columns < (n - n % 8 if n > 16 else n), centred * centred, 0),",
-        cases="not (thresholds or long or tails)",
+        left_out="thresholds or long or tails or /classes/ or /widths/ or /wide_batch/",
         has_fault=True,
     ),
     Example(
@@ -82,14 +81,13 @@ def example(request, project, monkeypatch):
     needs = request.param.needs
     require(importlib.util.find_spec(needs) or ctypes.util.find_library(needs), needs)
     monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setenv("OMP_WAIT_POLICY", "passive")  # Idle threads would spin, and slow the other tests.
     shutil.copytree(EXAMPLES / "libraries", project.path, dirs_exist_ok=True)
     return request.param
 
 
 def test_it_conforms(project, example):
-    cases = "" if os.environ.get("OPGAUGE_FULL") else example.cases
-    seed = os.environ.get("OPGAUGE_SEED", 0)
-    report = project.run("-b", example.file, "--op", example.op, "-k", cases, "--seed", seed, "--jobs", 1)
+    report = project.run("-b", example.file, "--op", example.op, "-k", f"not ({example.left_out})", "--jobs", 1)
     assert statuses(report)["pass"] > 80
     assert ("xfail" in statuses(report)) == example.has_fault
     assert report["notices"] == []

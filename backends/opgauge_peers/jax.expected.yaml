@@ -16,6 +16,13 @@ failures:
     kinds: [inexact]
     ceiling: {relative_l2: 0.004}
     sometimes: true  # a 16-bit output may hide it
+  - reason: The same one-pass variance cancels in a short row whose few values happen to lie close together.
+    cases:
+      - layer_norm/*/n:?/*
+      - layer_norm/thresholds/batch:*
+    kinds: [wrong, inexact]
+    ceiling: {relative_l2: 0.05}
+    sometimes: true  # the seed must give such a row
   - reason: scipy.special.rel_entr turns a NaN into infinity.
     cases: pairwise_distance/one_nan/*/metric:jensen_shannon/*
     kinds: [wrong]
