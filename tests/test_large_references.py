@@ -18,11 +18,11 @@ def test_a_projection_finds_one_wrong_element_of_a_product():
     a, b = np.random.default_rng(0).standard_normal((2, 3, 70, 70))
     y = matmul.product(a, b)
     np.testing.assert_allclose(y, np.einsum("smk,skn->smn", a, b), atol=1e-12)
-    assert matmul.is_product(y, a, b)
+    assert matmul.is_product(y, a, b, (abs(a), abs(b)))
     for error in (1e-8, np.nan, np.inf):
         wrong = y.copy()
         wrong[2, 5, 69] += error
-        assert not matmul.is_product(wrong, a, b)
+        assert not matmul.is_product(wrong, a, b, (abs(a), abs(b)))
 
 
 def test_a_wrong_blas_is_not_believed():

@@ -7,7 +7,7 @@ import numpy as np
 import opgauge
 from opgauge import Array, Reference
 from opgauge_numpy import formulas
-from opgauge_numpy.matmul import product
+from opgauge_numpy.matmul import product_and_magnitude
 from opgauge_numpy.metrics import BLOCK, finish, measure
 
 _IN_SCIPY = {"l1": "cityblock", "l2": "sqeuclidean", "linf": "chebyshev", "canberra": "canberra"}
@@ -20,7 +20,7 @@ _WORTH_SCIPY = 1 << 24  # pairs of components; importing it takes as long as ten
 def pairwise_distance(queries: Array, vectors: Array, *, metric: str, p: float | None = None) -> Reference:
     d = queries.shape[1]
     if metric == "inner_product":
-        return Reference(*finish(metric, [product(queries, vectors.T), product(np.abs(queries), np.abs(vectors).T)], d))
+        return Reference(*finish(metric, product_and_magnitude(queries, vectors.T), d))
     is_large = queries.size * len(vectors) >= _WORTH_SCIPY
     # SciPy's largest difference skips a NaN.
     if metric in _IN_SCIPY and is_large and np.isfinite(queries).all() and np.isfinite(vectors).all():

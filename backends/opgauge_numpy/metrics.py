@@ -50,7 +50,7 @@ def _gaps(a: Array, b: Array) -> Array:
 
 
 def _log_or_zero(values: Array) -> Array:
-    return np.asarray(np.log(values + (values == 0)))
+    return np.asarray(np.log(values if values.all() else values + (values == 0)))
 
 
 def _inner_product_sums(a: Array, b: Array, axis: int, p: float) -> Sums:
@@ -126,12 +126,15 @@ def _jensen_shannon_sums(a: Array, b: Array, axis: int, p: float) -> Sums:
     total = a + b
     log_a = _log_or_zero(a)
     log_b = _log_or_zero(b)
-    log_m = _log_or_zero(total / 2)
-    from_a = a * (log_a - log_m)
-    from_b = b * (log_b - log_m)
-    parts = (np.abs(from_a) + np.abs(from_b) + total * np.abs(log_m)).sum(axis)
-    parts += np.abs(a * log_a).sum(axis) + np.abs(b * log_b).sum(axis)
-    return (from_a + from_b).sum(axis), parts, a.sum(axis) + b.sum(axis)
+    log_m = _log_or_zero(total * 0.5)
+    from_a = log_a - log_m
+    from_a *= a
+    from_b = log_b - log_m
+    from_b *= b
+    doubled = (from_a + from_b).sum(axis)
+    total *= log_m
+    parts = sum(np.abs(part, out=part).sum(axis) for part in (from_a, from_b, total, a * log_a, b * log_b))
+    return doubled, np.asarray(parts), a.sum(axis) + b.sum(axis)
 
 
 def _jensen_shannon(sums: Sums, n: int, p: float) -> tuple[Array, Array]:

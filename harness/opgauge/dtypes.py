@@ -67,8 +67,10 @@ def working_format(dtype: DType) -> FloatFormat:
 def ulp(values: Array, dtype: DType) -> Array:
     """The spacing of `dtype` at each float64 value."""
     format = float_format(dtype)
-    binade = (values.view(np.uint64) & _EXPONENT_BITS).view(np.float64)
-    return np.asarray(np.maximum(binade, format.smallest_normal) * format.epsilon)
+    binade: Array = np.asarray(values.view(np.uint64) & _EXPONENT_BITS).view(np.float64)
+    binade[binade < format.smallest_normal] = format.smallest_normal
+    binade *= format.epsilon
+    return binade
 
 
 def is_subnormal(values: Array) -> Array:
@@ -86,14 +88,28 @@ def show(value: Any, dtype: DType | None = None) -> str:
     return f"{int(array):#010x}" if dtype == np.uint32 else str(array.astype(dtype))
 
 
+def _ready_for(values: Array, dtype: DType) -> Array:
+    """ml_dtypes converts through float32, and so would round twice. Gives values for which that does no harm."""
+
+    def rounded(some: Array) -> Array:
+        step = ulp(some, dtype)
+        return np.where(np.isfinite(some), np.rint(some / step) * step, some)
+
+    if dtype != DTYPES["bfloat16"]:
+        return rounded(values)
+    # Only a value that float32 puts exactly between two bfloat16 numbers can go the wrong way.
+    single = values.astype(np.float32)
+    if (is_tie := single.view(np.uint32).astype(np.uint16) == 0x8000).any():
+        single[is_tie] = rounded(values[is_tie])
+    return single
+
+
 def round_to(values: npt.ArrayLike, dtype: DType) -> Array:
     """Convert with one rounding, to nearest even."""
     array = np.asarray(values)
     with np.errstate(all="ignore"):
         if array.dtype == np.float64 and is_float(dtype) and not is_native(dtype):
-            # The library's cast goes through float32, and so would round twice.
-            step = ulp(array, dtype)
-            array = np.where(np.isfinite(array), np.rint(array / step) * step, array)
+            array = _ready_for(array, dtype)
         elif array.dtype.kind == "f" and not is_float(dtype):
             array = np.asarray(np.rint(array))
         return array.astype(dtype, copy=False)

@@ -24,6 +24,8 @@ def _distribution(function: Callable[..., Array]) -> Callable[..., Array]:
 def within_range(values: Array, dtype: DType) -> Array:
     """float64 values, moved into the range of a float type. An infinity appears only where a case asks for one."""
     format = float_format(dtype)
+    if format.lowest <= values.min(initial=1) and values.max(initial=1) <= format.largest:
+        return values
     values = np.abs(values) if format.lowest > 0 else values
     return np.where(np.isinf(values), values, np.minimum(np.maximum(values, format.lowest), format.largest))
 
