@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from opgauge.cases.distributions import DISTRIBUTIONS
 from opgauge.cases.expand import cases_of, changed
 from opgauge.cluster import shipping
 from opgauge.spec.reader import read_spec
-from support import REFERENCE, ROOT, SPEC, statuses, with_halve
+from support import REFERENCE, ROOT, SPEC, require, statuses, with_halve
 
 SPECS = ROOT / "tests" / "data" / "specs"
 NARROW = ["float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu", "float4_e2m1fn"]
@@ -292,3 +293,27 @@ def test_a_plugins_formats_reach_judges_and_workers(project):
     assert statuses(project.run(*options, env=env)).keys() == {"pass"}
     project.write("site/extra.py", PLUGIN.format(name="q8_0"))
     assert "there is already a format called q8_0" in project.command("list", "backends", "-b", "numpy", env=env)
+
+
+def test_replays_keep_lists_and_narrow_floats(project):
+    shutil.copytree(SPECS, project.path / "specs")
+    project.write("mine.py", KERNELS.format(**WRONG))
+    options = "--specs", "specs", "-b", "mine.py", "--op", "conv", "--op", "packed", "-k", "same or blocks or each_"
+    findings = project.run(*options, "--shrink", 0.2, status=1)["findings"]
+    replays = {finding["op"]: finding["replay"].split()[1:] for finding in findings if finding["replay"]}
+    assert "FAIL" in project.command(*replays["packed"], status=1)
+    project.write("mine.py", KERNELS.format(**RIGHT))
+    assert ["PASS" in project.command(*replays[name]) for name in ("conv", "packed")] == [True, True]
+
+
+def test_a_c_kernel_gets_a_list_whole_or_by_entry(project):
+    require(shutil.which("cc"), "a C compiler")
+    text = SPEC.replace("sign: {type: str, values: [plus, minus], default: plus}", "by: {type: int, length: 2}")
+    with_halve(project, spec=text.replace("sign: plus", "by: [1, 1]").replace("rows: 2", "rows: 2\n    by: [3, 4]"))
+    project.write("specs/halve_reference.py", "def halve(x, *, by):\n    return x * by[0] / by[1]")
+    loop = "for (int i = 0; i < n; i++) y[i] = x[i] * first / by[1];"
+    project.write("k.c", f"void halve(float *x, float *y, int n, int first, long *by) {{ {loop} }}")
+    subprocess.run(["cc", "-shared", "-fPIC", "k.c", "-o", "k.so"], cwd=project.path, check=True)
+    entry = "{symbol: halve, dtype: float32, arguments: [x, y, int rows * n, 'int by[0]', 'long[] by']}"
+    project.write("k.yaml", f"format: 1\nlibrary: ./k.so\nkernels:\n  halve: {entry}")
+    assert statuses(project.run("--specs", "specs", "-b", "k.yaml", "--dtype", "float32")) == {"pass": 3}

@@ -144,8 +144,8 @@ def _argument(node: Node, arrays: Collection[str], names: Collection[str]) -> st
         if type not in arrays:
             raise node.error(unknown("array", type, arrays) + "; a number needs its C type, as in 'size_t n'")
         return type
-    if type not in _TYPES:
-        raise node.error(unknown("C type", type, _TYPES))
+    if type.removesuffix("[]") not in _TYPES:
+        raise node.error(unknown("C type", type.removesuffix("[]"), _TYPES))
     return type, expression(Node(value[0], node.place, node.key), names)
 
 
@@ -189,6 +189,14 @@ def _pointer(array: Array | None) -> ctypes.c_void_p:
 
 def _convert(type: str, value: Expression, scope: Mapping[str, Any]) -> Any:
     given = value(scope)
+    if not type.endswith("[]"):
+        return _convert_one(type, given, value)
+    if not isinstance(given, tuple):
+        raise value.place.error(f"{value} is {given!r}, which is no list")
+    return (_TYPES[type[:-2]] * len(given))(*(_convert_one(type[:-2], item, value) for item in given))
+
+
+def _convert_one(type: str, given: Any, value: Expression) -> Any:
     try:
         converted = _TYPES[type](given.encode() if type == "string" else given)
     except (TypeError, AttributeError):

@@ -15,7 +15,7 @@ import numpy as np
 from opgauge.cases.data import CaseData
 from opgauge.cases.expand import MAX_CASE_BYTES
 from opgauge.cases.views import View
-from opgauge.dtypes import DTYPES, name_of
+from opgauge.dtypes import DTYPES, as_bits, name_of
 from opgauge.errors import SetupError
 from opgauge.files import write_atomically
 from opgauge.judge.reference import Reference, ReferenceCall, as_references
@@ -89,7 +89,7 @@ class _Writer:
             return None
         array = np.asarray(given)
         # NumPy's format has only NumPy's own types, so the others go as their bits.
-        self.arrays[name] = array if array.dtype.isbuiltin == 1 else array.view(f"u{array.itemsize}")
+        self.arrays[name] = as_bits(array)
         return {"array": name, "dtype": name_of(array.dtype)}
 
     def inputs(self, inputs: Inputs, prefix: str) -> list[Any]:
