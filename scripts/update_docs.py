@@ -8,6 +8,8 @@ import re
 import sys
 from pathlib import Path
 
+from opgauge.cases.automatic.classes import CLASSES
+from opgauge.cases.automatic.suites import GROUPS
 from opgauge.cases.distributions import DISTRIBUTIONS
 from opgauge.cases.families import FAMILIES
 from opgauge.report.datasheet import render_datasheets
@@ -23,6 +25,11 @@ def table(title, functions):
         listed = ", ".join(p.name if p.default is p.empty else f"{p.name}: {p.default}" for p in keywords)
         rows.append(f"| `{name}`{f' `{{{listed}}}`' if listed else ''} | {' '.join(function.__doc__.split())} |")
     return "\n".join(rows) + "\n"
+
+
+def classes():
+    rows = [f"| `{each.name}` | {each.meaning} | {', '.join(map(str, sorted(each.members)))} |" for each in CLASSES]
+    return "\n".join(["| class | sizes | members in use |", "| --- | --- | --- |", *rows]) + "\n"
 
 
 def operations():
@@ -42,6 +49,8 @@ def part(source):
 GENERATED = {
     "operations": operations,
     "families": lambda: table("family", FAMILIES),
+    "automatic": lambda: table("group", GROUPS),
+    "classes": classes,
     "distributions": lambda: table("distribution", DISTRIBUTIONS),
 }
 

@@ -16,6 +16,7 @@ from opgauge_iree.gpu.discovery import find_device
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
 WRONG, RIGHT = (ROOT / "tests" / "kernels" / name for name in ("wrong.py", "right.py"))
+COSTLY_GROUPS = "/classes/ or /widths/ or /long_rows/ or /wide_batch/"  # of the automatic ones
 
 # A whole spec in a few lines, for tests of everything that isn't about one operation.
 SPEC = """\
@@ -35,6 +36,7 @@ cases:
     n: [1, 4, 9]
 benchmarks:
   small: {x: [64, 64], T: float32, sign: plus}
+automatic: false
 """
 REFERENCE = "def halve(x, *, sign):\n    return x / (2 if sign == 'plus' else -2)\n"
 

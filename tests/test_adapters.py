@@ -157,6 +157,7 @@ def test_mlir_with_an_attribute_on_any_target(project, on):
         attributes: {gain: {type: float, default: 3, vary: [0.1]}}
         outputs: {y: {dtype: float32, shape: [...], tolerance: {ulp: 0.5}}}
         cases: {ranks: , each_parameter: }
+        automatic: false
     """
     project.write("scaled.yaml", spec)
     project.write("mine.mlir", SCALED)

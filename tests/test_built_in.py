@@ -46,7 +46,7 @@ def test_an_edited_signature_is_not_run_by_our_kernels(tmp_path, before, after):
         ("cases:", "# Mine.\ncases:\n  mine: {n: 7}"),
         ("default: 1e-5", "default: 0.00001"),
         ("vary: [0, ", "vary: ["),
-        ("{dtype: T, shape: [n]}", "{shape: ['n'], optional: no, <<: {dtype: T}}"),
+        ("{dtype: T, shape: [n],", "{shape: ['n'], optional: no, <<: {dtype: T},"),
     ],
 )
 def test_other_cases_tolerances_and_spellings_are(tmp_path, before, after):

@@ -12,7 +12,7 @@ import time
 import psutil
 import pytest
 
-from support import EXAMPLES, REFERENCE, SPEC, require, statuses, with_halve
+from support import COSTLY_GROUPS, EXAMPLES, REFERENCE, SPEC, require, statuses, with_halve
 
 LOCAL = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
 # Notes each call on a file that all workers share, and goes slowly enough for a test to step in.
@@ -100,6 +100,7 @@ def start(project, cluster, *options):
 
 def test_the_same_verdicts_as_here(project, shared):
     options = "-b", EXAMPLES / "my_kernels.py", "-b", "iree-cpu", "--op", "layer_norm", "--seed", 3, "--shrink", 0
+    options += "-k", f"not ({COSTLY_GROUPS})"
     there = project.run(*options, "--scheduler", shared.address, "--junit", "out.xml", status=1)
     assert verdicts(there) == verdicts(project.run(*options, status=1))
     assert machines(there) == {"alpha", "beta"}

@@ -2,10 +2,17 @@
 
 import pytest
 
+from support import COSTLY_GROUPS, statuses
 
-@pytest.mark.opgauge(backend=["numpy", "iree-cpu"])
+
+@pytest.mark.opgauge(backend=["numpy", "iree-cpu"], k=f"not ({COSTLY_GROUPS})")
 def test_default_suite(opgauge_case):
     assert opgauge_case.run().status == "pass", opgauge_case.run().reason
+
+
+@pytest.mark.slow
+def test_the_costly_groups_of_the_default_suite(project):
+    assert statuses(project.run("-b", "iree-cpu", "-k", COSTLY_GROUPS)).keys() == {"pass"}
 
 
 @pytest.mark.opgauge(backend=["numpy", "iree-cpu"], suite="extreme")

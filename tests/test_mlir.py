@@ -22,6 +22,7 @@ FLAGS = """
     attributes: {left: {type: bool, default: false}, right: {type: bool, default: false}}
     outputs: {y: {dtype: float32, shape: [n]}}
     cases: {one: {n: 1}}
+    automatic: false
 """
 ROWS = """
     format: 1
@@ -30,6 +31,7 @@ ROWS = """
     inputs: {x: {dtype: float32, shape: [m, n]}}
     outputs: {y: {dtype: float32, shape: [m]}}
     cases: {one: {m: 1, n: 1}}
+    automatic: false
 """
 # It takes each element for an index.
 WILD = """

@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from support import EXAMPLES, REFERENCE, ROOT, WRONG, require, statuses, with_halve
+from support import COSTLY_GROUPS, EXAMPLES, REFERENCE, ROOT, WRONG, require, statuses, with_halve
 
 OFF_AT_9 = REFERENCE.replace("return x", "return (x + (x.shape[1] == 9))")
 
@@ -37,7 +37,8 @@ OFF_AT_9 = REFERENCE.replace("return x", "return (x + (x.shape[1] == 9))")
     ],
 )
 def test_one_fault_takes_one_screen_and_replays(project, variant, said):
-    report = project.run("--backend", f"{WRONG}:variant={variant}", "--shrink", 20, status=1)
+    options = "--backend", f"{WRONG}:variant={variant}", "-k", f"not ({COSTLY_GROUPS})"
+    report = project.run(*options, "--shrink", 20, status=1)
     assert [words for words in said if words not in report["text"]] == [], report["text"]
     assert len(report["text"].splitlines()) <= 24
     finding = report["findings"][0]

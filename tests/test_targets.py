@@ -18,13 +18,13 @@ from opgauge_iree.cpu import isa
 from opgauge_iree.cpu.target import CpuTarget
 from opgauge_iree.gpu import plan as gpu_plan
 from opgauge_iree.gpu.target import CUDA_ARCHITECTURES, GpuTarget
-from support import ROOT, has_device, operations, require, statuses, vectors
+from support import COSTLY_GROUPS, ROOT, has_device, operations, require, statuses, vectors
 from test_iree_cpu import RNG, assert_conforms
 
 DEFAULT_CASES = len(choose_cases(operations().values()))
 
 # Every program, with its tails, in a time that emulation allows. .ci/full runs the whole suite.
-SUBSET = "not (thresholds or long or large or hard_data or row_tails or sorted)"
+SUBSET = f"not (thresholds or long or large or hard_data or row_tails or sorted or {COSTLY_GROUPS})"
 SUBSET += " or :66003/ and _sum or middle_thresholds and /n:513/ or softmax/large and /n:4099/"
 EMULATED = os.environ.get("OPGAUGE_EMULATED_CASES", SUBSET)
 

@@ -9,10 +9,20 @@ from typing import Any
 
 from opgauge.errors import SetupError
 
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")  # cgroup v2 and v1
+
 
 def cpu_count() -> int:
     """The CPUs that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def available_memory() -> int:
+    """The bytes that could be used now without swapping, within the limit of a container."""
+    import psutil  # slow, and `--help` imports this module
+
+    limits = [path.read_text().strip() for path in map(Path, _CONTAINER_LIMITS) if path.exists()]
+    return min([int(psutil.virtual_memory().available), *(int(limit) for limit in limits if limit.isdigit())])
 
 
 def cpu_name() -> str:

@@ -9,8 +9,8 @@ reference: opgauge_numpy.norm:layer_norm
 dtypes: {T: [float32, float16, bfloat16]}
 inputs:
   x:     {dtype: T, shape: [..., n]}
-  scale: {dtype: T, shape: [n], optional: true}
-  bias:  {dtype: T, shape: [n], optional: true}
+  scale: {dtype: T, shape: [n], optional: true, also: float32}
+  bias:  {dtype: T, shape: [n], optional: true, also: float32}
 attributes:
   epsilon: {type: float, default: 1e-5, vary: [0, 1e-3, 0.5]}
 outputs:

@@ -49,6 +49,8 @@ cases:
     gates: {y: {min_snr_bits: {float32: 18.7, float16: 12.3, bfloat16: 9.3}}}
   extreme: {use: extreme_data, suite: extreme}
 
+automatic: {max_work: 2**30}  # The reference is a BLAS product.
+
 flops: 2 * product(broadcast(a_stack, b_stack)) * m * k * n
 benchmarks:
   square: {m: 1024, k: 1024, n: 1024, sample: {m: 16}}

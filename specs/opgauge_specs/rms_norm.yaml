@@ -9,7 +9,7 @@ replaceable: true
 dtypes: {T: [float32, float16, bfloat16]}
 inputs:
   x:     {dtype: T, shape: [..., n]}
-  scale: {dtype: T, shape: [n]}
+  scale: {dtype: T, shape: [n], also: float32}
 attributes:
   epsilon: {type: float, default: 1e-5, vary: [0, 1e-3, 0.5]}
 outputs:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from opgauge.audit.mutants import Call, Mutant, mutants_of
+from opgauge.audit.mutants import Call, Mutant, mutant_named, mutants_of
 from opgauge.backend import Backend, Kernel
 from opgauge.cases.case import Case
 from opgauge.cases.selection import choose_cases
@@ -21,6 +21,7 @@ from opgauge.run.scheduler import execute
 from opgauge.spec.model import Attributes, Inputs, Operation
 
 _SLIPS = ("type", "refusal", "error")
+_CHEAP_ELEMENTS = 1 << 17
 
 
 class Failure(NamedTuple):
@@ -38,6 +39,7 @@ class Subject:
     is_right: bool
     advice: str = ""
     failure: Failure | None = None  # its first
+    shows_in: Callable[[Case], bool] | None = None  # the only cases that could fail it, where that is known
     passes: int = 0
     # A wrong type, a missed refusal or an exception may be a slip in a wrong kernel's own code, and would then show
     # nothing about the fault that it was written to have. Those kinds catch it only if they are meant.
@@ -80,7 +82,7 @@ class _MutantBackend(Backend):
     mutant: Mutant | None = None
 
     def prepare(self, op: Operation, dtypes: Mapping[str, DType], attributes: Attributes) -> Kernel:
-        self.mutant = mutant = self.mutant or next(m for m in mutants_of(op) if m.name == self.name)
+        self.mutant = mutant = self.mutant or mutant_named(op, self.name)
         return _MutantKernel(lambda inputs, out: mutant.behave(Call(op, inputs, attributes, out, self.memory)))
 
 
@@ -103,7 +105,14 @@ def generic_subjects(op: Operation) -> list[Subject]:
     left_out = waived(op)
     mutants = [mutant for mutant in mutants_of(op) if mutant.name not in left_out]
     return [
-        Subject(_MutantSource(mutant.name), op.name, mutant.is_right, mutant.advice, meant_kinds=_SLIPS)
+        Subject(
+            _MutantSource(mutant.name),
+            op.name,
+            mutant.is_right,
+            mutant.advice,
+            shows_in=mutant.shows_in,
+            meant_kinds=_SLIPS,
+        )
         for mutant in mutants
     ]
 
@@ -129,14 +138,32 @@ def _meant_kinds(source: Source) -> list[str]:
 
 
 def audit(
-    op: Operation, subjects: Sequence[Subject], suite: str, seed: int, timeout: float, jobs: int
+    op: Operation,
+    subjects: Sequence[Subject],
+    suite: str,
+    seed: int,
+    timeout: float,
+    jobs: int,
+    sample: int | None = None,
 ) -> Iterator[Subject]:
-    """Gives each subject once its verdict is in. A kernel stops at its first failure."""
+    """Gives each subject once its verdict is in. A kernel stops at its first failure.
+
+    With a `sample`, right kernels meet only so many cases of each group, which the seed picks.
+    """
     waiting = {subject.source.label: subject for subject in subjects}
 
+    cases = choose_cases([op], suite)
+    sampled = {case for group in _shuffled_groups(cases, seed) for case in group[:sample]}
+
+    def is_due(subject: Subject, case: Case) -> bool:
+        if subject.is_right:
+            return case in sampled
+        # Each runs at least once, so that a survivor is known to work.
+        return not subject.shows_in or not subject.passes or subject.shows_in(case)
+
     def tasks() -> Iterator[CaseTask]:
-        for case in _varied_first(choose_cases([op], suite)):
-            if sources := [subject.source for subject in list(waiting.values())]:
+        for case in _varied_first(cases):
+            if sources := [subject.source for subject in list(waiting.values()) if is_due(subject, case)]:
                 yield CaseTask(case, sources)
 
     for result in execute([op], tasks(), seed, timeout, jobs):
@@ -147,9 +174,14 @@ def audit(
     yield from waiting.values()
 
 
-def _varied_first(cases: Sequence[Case]) -> list[Case]:
-    """One case of each group in turn, so that most faults show early."""
+def _shuffled_groups(cases: Sequence[Case], seed: int) -> list[list[Case]]:
     groups = collections.defaultdict(list)
-    for case in random.Random(0).sample(cases, len(cases)):
+    for case in random.Random(seed).sample(cases, len(cases)):
         groups[case.group].append(case)
-    return [case for turn in itertools.zip_longest(*groups.values()) for case in turn if case]
+    return list(groups.values())
+
+
+def _varied_first(cases: Sequence[Case]) -> list[Case]:
+    """One case of each group in turn, so that most faults show early. Large and automatic cases come last."""
+    in_turn = [case for turn in itertools.zip_longest(*_shuffled_groups(cases, 0)) for case in turn if case]
+    return sorted(in_turn, key=lambda case: (case.is_automatic, case.elements > _CHEAP_ELEMENTS))

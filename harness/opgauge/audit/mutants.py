@@ -1,6 +1,9 @@
 """Kernels made from any spec's reference: wrong ones with one fault each, and a few right ones."""
 
+import functools
+import itertools
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -8,10 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from opgauge.cases.expand import cases_of
+from opgauge.cases.automatic.classes import TILE, Limits
+from opgauge.cases.automatic.coverage import coverage
+from opgauge.cases.automatic.crossing import Combination, combinations, describe, is_entered
+from opgauge.cases.automatic.study import Axis, name_dtypes, pick
+from opgauge.cases.automatic.suites import Settings
+from opgauge.cases.case import Case
+from opgauge.cases.expand import cases_of, own_cases_of, study_of
 from opgauge.dtypes import FLOATS, Array, is_float, round_to
 from opgauge.judge.reference import evaluate_in_float32, evaluate_reference
+from opgauge.spec.grammar import Scope
 from opgauge.spec.model import Attributes, Dims, Inputs, Operation, Tensor, layouts_of
+
+_COMBINATIONS = 3  # mutants for combinations of classes that cases enter, and as many for holes
 
 
 @dataclass(frozen=True)
@@ -37,10 +49,6 @@ class Call:
         named = zip(self.op.inputs, self.inputs, strict=True)
         return replace(self, inputs=[a if a is None else np.asarray(change(t, a.copy())) for t, a in named])
 
-    def size(self, name: str) -> int:
-        size = self.op.bind(layouts_of(self.inputs), self.attributes).get(name, 0)
-        return int(math.prod(size) if isinstance(size, tuple) else size)
-
 
 @dataclass(frozen=True)
 class Mutant:
@@ -48,10 +56,26 @@ class Mutant:
     behave: Callable[[Call], Sequence[Array]]
     advice: str  # what the spec lacks, if it misjudges this one
     is_right: bool = False
+    shows_in: Callable[[Case], bool] | None = None  # the only cases in which it is wrong, where that is known
 
 
-def mutants_of(op: Operation) -> Iterator[Mutant]:
+@functools.lru_cache(maxsize=256)
+def mutants_of(op: Operation) -> list[Mutant]:
     """Only those whose fault can occur in this operation."""
+    return [*_general(op), *_of_classes(op)]
+
+
+def mutant_named(op: Operation, name: str) -> Mutant:
+    """Quicker than a search of `mutants_of`, which looks through all cases for holes."""
+
+    def on_any_combination() -> Iterator[Mutant]:
+        for dtypes, combination in itertools.product(study_of(op).forms[0].templates, combinations(_axes(op))):
+            yield _on_combination(op, dtypes, combination)
+
+    return next(mutant for mutant in itertools.chain(_general(op), on_any_combination()) if mutant.name == name)
+
+
+def _general(op: Operation) -> Iterator[Mutant]:
     yield Mutant("rounded_once", _into_out, "the tolerance is tighter than one rounding", is_right=True)
     yield from _of_outputs(op)
     yield from _of_sizes(op)
@@ -85,22 +109,84 @@ def _of_outputs(op: Operation) -> Iterator[Mutant]:
 def _of_sizes(op: Operation) -> Iterator[Mutant]:
     entries = [entry for tensor in op.inputs for entry in tensor.shape]
     for name in dict.fromkeys(entry.name if isinstance(entry, Dims) else entry.text for entry in entries):
-        if name.isidentifier() and name not in op.attributes:
-            tails, thresholds = (f"add the family {family} along {name}" for family in ("tails", "thresholds"))
-            yield Mutant(f"{name}_tail_dropped", partial(_tail_dropped, name), tails)
-            yield Mutant(f"{name}_index_shifted", partial(_index_shifted, name), tails)
-            yield Mutant(f"{name}_multiple_of_64", partial(_wrong_when, name, lambda n: n and n % 64 == 0), tails)
-            for limit in (1024, 65536):
-                yield Mutant(f"{name}_past_{limit}", partial(_wrong_when, name, limit.__lt__), thresholds)
+        size = op.sizes.get(name)
+        if not name.isidentifier() or (name in op.attributes and not size) or (size and (size.value or size.one_of)):
+            continue
+        limits = Axis(name, name, declared=size).widest
+        is_bounded = bool(size and size.max and size.max.names)  # by another size, so that no number is known
+        tails, thresholds = (f"add the family {family} along {name}" for family in ("tails", "thresholds"))
+        if name not in op.attributes:
+            if limits.high > 16 + limits.step and limits.step % 16 and not (size and size.tied_to):
+                yield Mutant(f"{name}_tail_dropped", partial(_tail_dropped, name), tails)
+            if limits.high > 1:
+                yield Mutant(f"{name}_index_shifted", partial(_index_shifted, name), tails)
+        if limits.high >= math.lcm(TILE, limits.step) and not is_bounded and not (size and size.tied_to):
+            yield _on_size(op, f"{name}_multiple_of_64", name, lambda n: n > 0 and n % 64 == 0, tails)
+        for limit in (1024, 65536):
+            if limits.high >= limits.at_least(limit + 1) and not is_bounded:
+                advice = f"{thresholds}, or declare its `max`"
+                yield _on_size(op, f"{name}_past_{limit}", name, limit.__lt__, advice)
+
+
+def _on_size(op: Operation, title: str, name: str, applies: Callable[[int], bool], advice: str) -> Mutant:
+    def is_wrong(scope: Scope) -> bool:
+        size = scope.get(name, 0)
+        return applies(int(math.prod(size) if isinstance(size, tuple) else size))
+
+    return _wrong_only_when(op, title, is_wrong, advice)
+
+
+def _of_classes(op: Operation) -> Iterator[Mutant]:
+    """A few that are each wrong on one combination of classes in one dtype. If any combination is a hole, some are."""
+    if not (study := study_of(op)).forms:
+        return
+    found = coverage(study, _axes(op), [case for case in cases_of(op) if case.suite == "default"])
+    settings = Settings(op)
+    holes = [
+        (study.dtypes_of(hole.case), hole.combination) for hole in found.holes if settings.admits(study, hole.case)
+    ]
+    for options in filter(None, (found.entered, holes)):
+        for dtypes, combination in dict.fromkeys(pick(options, op.name, i) for i in range(_COMBINATIONS)):
+            yield _on_combination(op, dtypes, combination)
+
+
+def _axes(op: Operation) -> list[Axis]:
+    """Every size may be anything, whatever the cases give it, unless the spec declares its limits or waives that."""
+    section = op.document.mapping().get("unaudited")
+    waived = section.mapping() if section else {}
+    axes = study_of(op).forms[0].axes
+    axes = [axis if f"{axis.key}_past_1024" in waived else replace(axis, shown=Limits()) for axis in axes]
+    return [axis for axis in axes if not axis.is_held]
+
+
+def _on_combination(op: Operation, dtypes: str, combination: Combination) -> Mutant:
+    def is_wrong(scope: Scope) -> bool:
+        return name_dtypes(op, scope) == dtypes and is_entered(combination, scope)
+
+    sizes = " and ".join(axis.label for axis, _ in combination)
+    title = re.sub(r"\W", "_", f"{describe(combination)}_{dtypes}")
+    advice = f"no case has these classes together; add the family tails along {sizes}, or declare their limits"
+    return _wrong_only_when(op, title, is_wrong, advice)
+
+
+def _wrong_only_when(op: Operation, title: str, is_wrong: Callable[[Scope], bool], advice: str) -> Mutant:
+    def behave(call: Call) -> Sequence[Array]:
+        return _spoil(call.right()) if is_wrong(op.bind(layouts_of(call.inputs), call.attributes)) else call.right()
+
+    return Mutant(title, behave, advice, shows_in=lambda case: not case.refused and is_wrong(case.scope(op)))
 
 
 def _of_parameters(op: Operation) -> Iterator[Mutant]:
     advice = "give it `vary` values that change the result, and add the family each_parameter"
-    for name, attribute in op.attributes.items():
-        usual = next((case.attributes[name] for case in cases_of(op) if name in case.attributes), attribute.default)
+    cases = own_cases_of(op, frozenset())
+    # The arrays that a kernel gets already say what these attributes say.
+    implied = {output.dtype for output in op.outputs} | {str(tensor.blocks) for tensor in op.inputs}
+    attributes = {name: attribute for name, attribute in op.attributes.items() if name not in implied}
+    for name, attribute in attributes.items():
+        usual = next((case.attributes[name] for case in cases if name in case.attributes), attribute.default)
         if usual is not None and (len(attribute.values) != 1 or any(name in r.when.names for r in op.refusals)):
             yield Mutant(f"{name}_ignored", partial(_attribute_ignored, name, usual), advice)
-    if any(attribute.vary or len(attribute.values) > 1 for attribute in op.attributes.values()):
+    if any(attribute.vary or len(attribute.values) > 1 for attribute in attributes.values()):
         yield Mutant("attributes_cached", _attributes_cached, advice)
     for i, tensor in enumerate(op.inputs):
         if tensor.optional:
@@ -202,10 +288,6 @@ def _tail_dropped(name: str, call: Call) -> Sequence[Array]:
 
 def _index_shifted(name: str, call: Call) -> Sequence[Array]:
     return call.on(partial(_along, name, lambda n: np.minimum(np.arange(n) + 1, n - 1))).right()
-
-
-def _wrong_when(name: str, applies: Callable[[int], Any], call: Call) -> Sequence[Array]:
-    return _spoil(call.right()) if applies(call.size(name)) else call.right()
 
 
 def _attribute_ignored(name: str, usual: Any, call: Call) -> Sequence[Array]:

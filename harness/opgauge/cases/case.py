@@ -1,5 +1,6 @@
 """One named case, and its inputs for a seed."""
 
+import functools
 import hashlib
 import inspect
 import math
@@ -12,7 +13,7 @@ import numpy as np
 from opgauge.cases.distributions import DISTRIBUTIONS, within_range
 from opgauge.cases.stored import Stored
 from opgauge.cases.views import View
-from opgauge.dtypes import Array, float_format, is_float, round_to
+from opgauge.dtypes import Array, DType, float_format, is_float, round_to
 from opgauge.spec.document import Place
 from opgauge.spec.functions import Function, parameters_of
 from opgauge.spec.model import Attributes, Generator, Layout, Operation, layouts_of
@@ -29,6 +30,9 @@ MODIFIERS: dict[str, type | tuple[str, ...]] = {
     "subnormal": _POSITIONS,
     "peak": _POSITIONS,
 }
+_STOCK = 1 << 18
+_RUN = 8191  # a prime, so that runs and rows never keep step
+_WORTH_THE_STOCK = 4096
 
 
 @dataclass(frozen=True)
@@ -40,8 +44,15 @@ class Draw:
     parameters: Mapping[str, Any]
     nonnegative: bool
 
-    def make(self, rng: np.random.Generator, earlier: Mapping[str, Array | None]) -> Array:
+    @property
+    def is_plain(self) -> bool:
+        return self.distribution == "normal" and not self.parameters
+
+    def make(self, rng: np.random.Generator, earlier: Mapping[str, Array | None], quick: bool = False) -> Array:
+        """With `quick`, a large Gaussian array is cut from a stock that is drawn only once."""
         shape, dtype = self.layout
+        if quick and self.is_plain and is_float(dtype) and math.prod(shape) >= _WORTH_THE_STOCK:
+            return _from_stock(rng, self.layout, self.nonnegative)
         own = {key: value for key, value in self.parameters.items() if key not in MODIFIERS}
         if "input" in own:
             own["input"] = earlier[own["input"]]
@@ -74,6 +85,19 @@ class Draw:
                 peak = min(4 * math.sqrt(array.size), format.largest)
                 special = {"peak": peak, "nan": np.nan, "infinity": np.inf, "subnormal": format.smallest_normal / 8}
                 array.reshape(-1)[at] = special[name]
+
+
+@functools.cache
+def _stock(dtype: DType, nonnegative: bool) -> Array:
+    return Draw(Layout((_STOCK,), dtype), "normal", {}, nonnegative).make(np.random.default_rng(0), {})
+
+
+def _from_stock(rng: np.random.Generator, layout: Layout, nonnegative: bool) -> Array:
+    """Runs of the stock from random starts, one after another."""
+    stock = _stock(layout.dtype, nonnegative)
+    size = math.prod(layout.shape)
+    starts = rng.integers(0, _STOCK - _RUN, -(-size // _RUN))
+    return np.concatenate([stock[start : start + _RUN] for start in starts])[:size].reshape(layout.shape)
 
 
 @dataclass(frozen=True)
@@ -120,6 +144,8 @@ class Case:
     parameters: Mapping[str, Any] = field(default_factory=dict)  # its sizes, attributes and kinds of data
     elements: int = 0
     may_decline: bool = False  # an unusual layout or mix of dtypes, which a kernel must get right or raise on
+    is_automatic: bool = False  # The spec's author didn't write it, so its reference may be unable to take it.
+    memory: int = 0  # the bytes that a case of the suite `large` needs
 
     @property
     def refused(self) -> bool:
@@ -138,7 +164,7 @@ class Case:
     @property
     def is_plain(self) -> bool:
         """Whether every input is standard Gaussian."""
-        return all(draw.distribution == "normal" and not draw.parameters for draw in self.draws.values() if draw)
+        return all(draw.is_plain for draw in self.draws.values() if draw)
 
     def scope(self, op: Operation) -> dict[str, Any]:
         """The value of every name in the spec for its call."""
@@ -158,7 +184,7 @@ class Case:
         arrays: dict[str, Array | None] = {}
         try:
             for name, draw in self.draws.items():
-                arrays[name] = draw.make(rng, arrays) if draw else None
+                arrays[name] = draw.make(rng, arrays, quick=self.is_automatic) if draw else None
             for name, values in (self.relation.make(rng, arrays) if self.relation else {}).items():
                 if draw := self.draws[name]:
                     arrays[name] = draw.convert(values)

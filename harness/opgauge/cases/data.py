@@ -11,6 +11,7 @@ from opgauge.errors import SetupError
 from opgauge.spec.model import Attributes, Inputs, Operation, layouts_of
 
 _MOST_ELEMENTS_TWICE = 1 << 17  # a larger case is there for its size, and the small ones show stale state
+_AUTOMATIC_TWICE = 8  # Automatic cases are many and alike, so one in so many is enough to show it.
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,8 @@ class CaseData:
 def make_data(op: Operation, case: Case, seed: int) -> CaseData:
     rng = case.generator(seed)
     inputs = case.draw(rng)
-    others = case.draw(rng) if case.is_substantial and (case.elements <= _MOST_ELEMENTS_TWICE or case.varied) else None
+    is_twice = case.is_substantial and (case.elements <= _MOST_ELEMENTS_TWICE or case.varied)
+    others = case.draw(rng) if is_twice and not (case.is_automatic and rng.integers(_AUTOMATIC_TWICE)) else None
     return CaseData(
         inputs=inputs,
         attributes=case.attributes,

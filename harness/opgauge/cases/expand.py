@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from opgauge.cases.automatic.study import Study
+from opgauge.cases.automatic.suites import automatic_cases
 from opgauge.cases.case import Case, Draw, Gates, Relation
 from opgauge.cases.families import Choice, label
 from opgauge.cases.groups import CaseGroup, GroupReader
@@ -26,7 +28,29 @@ MIN_GATED_OUTPUTS = 256  # with fewer, correct kernels score low by chance
 
 @functools.lru_cache(maxsize=256)
 def cases_of(op: Operation, crossed: frozenset[str] = frozenset()) -> list[Case]:
-    """The conformance cases of every suite, refusals included. The lists in `crossed` don't take turns."""
+    """The conformance cases of every suite but `large`, refusals included. The lists in `crossed` don't take turns."""
+    return [*own_cases_of(op, crossed), *_automatic_cases_of(op)]
+
+
+@functools.lru_cache(maxsize=256)
+def large_cases_of(op: Operation) -> list[Case]:
+    """The automatic cases that take too much time or memory for any other suite."""
+    return automatic_cases(study_of(op), large=True)
+
+
+@functools.lru_cache(maxsize=256)
+def _automatic_cases_of(op: Operation) -> list[Case]:
+    return automatic_cases(study_of(op))
+
+
+@functools.lru_cache(maxsize=256)
+def study_of(op: Operation) -> Study:
+    return Study(op, own_cases_of(op, frozenset()), _expander(op).groups, functools.partial(changed, op))
+
+
+@functools.lru_cache(maxsize=256)
+def own_cases_of(op: Operation, crossed: frozenset[str]) -> list[Case]:
+    """Those that the spec itself writes."""
     expander = _expander(op)
     groups = [expander.groups.read(node) for node in op.document.mapping()["cases"].named().values()]
     for rule in op.refusals:
@@ -170,12 +194,13 @@ class _Expander:
             attributes=attributes,
             draws=draws,
             relation=self._relation(scope, draws, is_invalid=any(rule.verdict == "invalid" for rule in broken)),
-            views={name: View("sliced", gap, is_promised=True) for name, gap in gaps.items()},
+            views={name: View("sliced", gap, is_promised=True) for name, gap in gaps.items()} | _under("views", scope),
             gates={name: g for name, g in case.gates.items() if math.prod(outputs[name].shape) >= MIN_GATED_OUTPUTS},
             elements=_check_size(case.id, layouts, max(gaps.values(), default=0)),
             parameters=self._parameters(settings, scope, call)
             | {"dtype": op.case_dtype(scope)}
-            | {name: _describe(draw) for name, draw in draws.items()}
+            | {t.name: _describe(draws[t.name], t, scope) for t in op.inputs}
+            | {f"{name} layout": view.kind for name, view in _under("views", scope).items()}
             | _under("generator", scope),
         )
 
@@ -259,12 +284,11 @@ def _check_size(id: str, layouts: list[Layout], gap: int) -> int:
     return sum(math.prod(shape) for shape, _ in layouts)
 
 
-def _describe(draw: Draw | None) -> str:
+def _describe(draw: Draw | None, tensor: Input, scope: Mapping[str, Any]) -> str:
     if draw is None:
         return "absent"
+    given = _under(tensor.name, scope) if tensor.also else draw.parameters  # with its dtype, where that may differ
     parameters = ", ".join(
-        f"{key}={label(value)}"
-        for key, value in draw.parameters.items()
-        if key not in ("of", "peak", "below", "format")
+        f"{key}={label(value)}" for key, value in given.items() if key not in ("of", "peak", "below", "format")
     )
     return label(draw.distribution) + (f"({parameters})" if parameters else "")

@@ -4,8 +4,9 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TypeVar
 
+from opgauge.cases.automatic.suites import LARGE
 from opgauge.cases.case import Case
-from opgauge.cases.expand import benchmarks_of, cases_of
+from opgauge.cases.expand import benchmarks_of, cases_of, large_cases_of
 from opgauge.dtypes import DTYPES
 from opgauge.errors import SetupError, unknown
 from opgauge.spec.document import Place
@@ -26,7 +27,7 @@ def choose_operations(operations: Mapping[str, Operation], names: Collection[str
 def choose_cases(
     ops: Collection[Operation], suite: str = "default", dtypes: Collection[str] = (), among: Cases | None = None
 ) -> list[Case]:
-    """The suite `all` is every conformance case, and `benchmark` is the benchmark workloads.
+    """The suite `all` is every conformance case but the `large` ones, and `benchmark` is the benchmark workloads.
 
     `among` gives other cases to choose from.
     """
@@ -35,7 +36,9 @@ def choose_cases(
         if dtype not in DTYPES:
             raise SetupError(unknown("dtype", dtype, DTYPES))
     cases = [case for op in ops for case in (among or (benchmarks_of if suite == "benchmark" else cases_of))(op)]
-    suites = dict.fromkeys(["default", *(case.suite for case in cases), "extreme", "all", "benchmark"])
+    if suite == LARGE and not among:
+        cases += [case for op in ops for case in large_cases_of(op)]
+    suites = dict.fromkeys(["default", *(case.suite for case in cases), "extreme", LARGE, "all", "benchmark"])
     if suite not in suites and not among:
         raise SetupError(unknown("suite", suite, suites))
     return [

@@ -25,6 +25,9 @@ def audit(
         list[str] | None, options.output("--right", "Your own kernels that must pass. Repeatable.")
     ] = None,
     mutants: Annotated[bool, typer.Option(help="Also derive kernels from the reference.")] = True,
+    sample: Annotated[
+        int | None, typer.Option(min=1, help="Give right kernels only so many cases of each group.")
+    ] = None,
     suite: options.Suite = "default",
     seed: options.Seed = 0,
     timeout: options.Timeout = DEFAULT_TIMEOUT,
@@ -61,7 +64,7 @@ def audit(
     with progress(len(subjects)) as advance:
         for each in ops:
             if chosen := [subject for subject in subjects if subject.op == each.name]:
-                for subject in auditor.audit(each, chosen, suite, seed, timeout, jobs or min(cpu_count(), 8)):
+                for subject in auditor.audit(each, chosen, suite, seed, timeout, jobs or min(cpu_count(), 8), sample):
                     advance(each.name, subject.misjudged)
     waived = {each.name: auditor.waived(each) for each in ops if mutants}
     if json:

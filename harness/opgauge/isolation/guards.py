@@ -15,6 +15,7 @@ _GUARD = 2048  # bytes of poison on each side
 _FENCE = 16 * mmap.PAGESIZE  # so that a stride of a few pages still lands in it
 _DEVICE_ALIGNMENT = 256  # of an allocation on a GPU
 _MOST_GAP_BYTES = 64 << 20  # wider gaps stay untouched, and so take no memory
+_MAP_NORESERVE = 0x4000  # Linux would otherwise refuse more addresses than it has memory.
 _ACCESS = {"closed": 0, "read-only": mmap.PROT_READ, "open": mmap.PROT_READ | mmap.PROT_WRITE}
 
 _mprotect = ctypes.CDLL(None).mprotect
@@ -26,7 +27,7 @@ class Arena:
 
     def __init__(self, least: int) -> None:
         self.size = -(-least // _FENCE) * _FENCE
-        self.pages = mmap.mmap(-1, self.size + 2 * _FENCE, flags=mmap.MAP_PRIVATE)
+        self.pages = mmap.mmap(-1, self.size + 2 * _FENCE, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(self.pages))
         self._protection: Protection = "open"
 

@@ -3,8 +3,10 @@
 import collections
 from collections.abc import Iterable, Iterator
 
-from opgauge.cases.expand import benchmarks_of, cases_of
+from opgauge.cases.automatic.coverage import coverage
+from opgauge.cases.expand import benchmarks_of, cases_of, study_of
 from opgauge.cases.families import label
+from opgauge.cases.selection import choose_cases
 from opgauge.spec.model import Attribute, Operation
 
 
@@ -54,7 +56,7 @@ def _datasheet(op: Operation) -> Iterator[str]:
 
     groups = collections.defaultdict(list)
     for case in cases_of(op):
-        if not case.refused:
+        if not case.refused and not case.is_automatic:
             groups[case.group].append(case)
     rows = []
     for name, cases in groups.items():
@@ -69,6 +71,7 @@ def _datasheet(op: Operation) -> Iterator[str]:
             [f"`{name}`{suite}", str(len(cases)), cases[0].why + (f" Gates: {', '.join(gates)}." if gates else "")]
         )
     yield _table(["cases", "count", "why"], rows)
+    yield _automatic(op)
     workloads = {
         case.group: " and ".join(label(draw.layout.shape) for draw in case.draws.values() if draw)
         for case in benchmarks_of(op)
@@ -78,6 +81,19 @@ def _datasheet(op: Operation) -> Iterator[str]:
         + "; ".join(f"`{name}` {shapes}" for name, shapes in workloads.items())
         + "." * bool(workloads)
     )
+
+
+def _automatic(op: Operation) -> str:
+    counts = collections.Counter(case.group for case in cases_of(op) if case.is_automatic)
+    sentences = [f"Automatic cases: {', '.join(f'`{name}` {count}' for name, count in counts.items())}."] * bool(counts)
+    study = study_of(op)
+    if axes := study.forms and study.forms[0].free:
+        found = coverage(study, axes, choose_cases([op]))
+        sizes = ", ".join(f"`{axis.label}`" for axis in axes)
+        sentences += [
+            f"The default suite enters {len(found.entered)} of {found.possible} class combinations of {sizes}."
+        ]
+    return " ".join(sentences)
 
 
 def _notes(attribute: Attribute) -> str:

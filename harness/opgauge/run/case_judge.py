@@ -43,7 +43,9 @@ class CaseJudge:
             if data.other_attributes is not None:
                 self.arguments[OTHER_ATTRIBUTES] = data.other_inputs, data.other_attributes
         inside = [Step(name, "inside") for name in self.arguments] if data.other_inputs is not None else []
-        self._steps = steps or [*inside, Step(OWN, "end"), Step(OWN, "start")]
+        # The first call always gets the same poison, so that one fault looks alike in all cases.
+        edges = [Step(OWN, "end"), Step(OWN, "start")] if inside else [Step(OWN, "start"), Step(OWN, "end")]
+        self._steps = steps or [*inside, *edges]
         self.judges: dict[str, OutputJudge] = {}
         self._latest: dict[str, tuple[Outputs, Precision, Verdict]] = {}
 

@@ -19,14 +19,20 @@ from opgauge.faults import VALUE_KINDS
 from opgauge.isolation.backend import IsolatedBackend
 from opgauge.isolation.record import Observation
 from opgauge.judge.verdict import Verdict
+from opgauge.machine import available_memory
 from opgauge.plugins import Source
 from opgauge.rounding.levels import LEVELS
 from opgauge.run import DEFAULT_TIMEOUT
-from opgauge.run.case_judge import CaseJudge
+from opgauge.run.case_judge import OWN, CaseJudge
 from opgauge.run.results import Result
 from opgauge.spec.model import Operation
 
 LEAST_JUDGING_SECONDS = 15.0  # a short timeout is meant for the kernel, and a reference is far slower
+_LEAST_FOR_A_LARGE_CASE = 600.0
+
+
+class _SpecCodeFailed(SetupError):
+    """A spec's reference, generator or check raised."""
 
 
 class CaseRunner:
@@ -59,11 +65,12 @@ class CaseRunner:
     def judging(self, case: Case) -> Iterator[None]:
         """Around anything that runs a spec's own code."""
         if self.owns_process:  # The signal's default action also ends code that is stuck outside Python.
-            signal.setitimer(signal.ITIMER_REAL, min(max(self.timeout, LEAST_JUDGING_SECONDS), 1e8))
+            least = _LEAST_FOR_A_LARGE_CASE if case.memory else LEAST_JUDGING_SECONDS
+            signal.setitimer(signal.ITIMER_REAL, min(max(self.timeout, least), 1e8))
         try:
             yield
         except SetupError as error:
-            raise SetupError(f"{error}\n  in the case {case.id}") from None
+            raise _SpecCodeFailed(f"{error}\n  in the case {case.id}") from None
         finally:
             if self.owns_process:
                 signal.setitimer(signal.ITIMER_REAL, 0)
@@ -80,17 +87,37 @@ class CaseRunner:
     def judge_of(self, fitted: Fit) -> CaseJudge:
         case = fitted.case
         if (key := repr((case.id, case.parameters, fitted.moved))) not in self._judges:
-            self._judges = {k: judge for k, judge in self._judges.items() if k.startswith(f"({case.id!r}")}
+            self._forget_all_but(case)
             with self.judging(case):
                 self._judges[key] = CaseJudge(self.ops[case.op], make_data(self.ops[case.op], case, self.seed))
         return self._judges[key]
 
     def run(self, case: Case, source: Source) -> Result:
+        skip = functools.partial(Result, source.label, case.op, case.id, "skip", is_plain=case.is_plain)
+        self._forget_all_but(case)
+        if case.memory and not self._judges and (available := available_memory()) < case.memory:
+            reason = f"it needs {case.memory / 2**30:.1f} GiB of memory, and {available / 2**30:.1f} GiB are available"
+            return skip(reason, left_out="this machine has too little memory")
+        try:
+            return self._run(case, source)
+        except _SpecCodeFailed as error:
+            if not case.is_automatic:
+                raise
+            left_out = "the spec's own code can't take this automatic case"
+            return skip(f"{left_out}: {str(error).splitlines()[0]}", left_out=left_out)
+
+    def _forget_all_but(self, case: Case) -> None:
+        self._judges = {key: judge for key, judge in self._judges.items() if key.startswith(f"({case.id!r}")}
+
+    def _run(self, case: Case, source: Source) -> Result:
         started = time.perf_counter()
         result = functools.partial(Result, source.label, case.op, case.id, is_plain=case.is_plain)
         if isinstance(fitted := self.fit(case, source), str):
             return result("skip", fitted, left_out=fitted)
         judge, backend = self.judge_of(fitted), self.isolated(source)
+        if case.is_automatic:  # A kernel isn't asked what its reference can't answer.
+            with self.judging(case):
+                _ = judge.output_judge(OWN).truth.references
         seen = backend.perform(judge.op, judge.record(fitted.contract))
         printed = backend.printed
         if skip := self.skip(fitted.case, source, seen):
@@ -115,6 +142,11 @@ class CaseRunner:
 
     def skip(self, case: Case, source: Source, seen: Sequence[Observation]) -> tuple[str, str] | None:
         """What the kernel may leave out and did, and its own words."""
+        kinds = {fault.kind for each in seen for fault in each.faults}
+        # Array libraries promote the result of mixed dtypes, which is as plain to see as an exception.
+        op = self.ops[case.op]
+        if kinds == {"type"} and case.may_decline and op.has_mixed_dtypes(case.scope(op)):
+            return "it returns another type for a mix of dtypes", next(f.reason for each in seen for f in each.faults)
         if any(each.outputs is not None or any(f.kind != "error" for f in each.faults) for each in seen):
             return None
         message = seen[0].message or seen[0].faults[0].reason

@@ -14,7 +14,7 @@ from opgauge.cases.fitting import Fit, fit
 from opgauge.cases.selection import Cases, choose_cases, choose_operations, keyword_filter, narrowed, pair_id
 from opgauge.errors import SetupError
 from opgauge.isolation.caller import Description
-from opgauge.machine import cpu_count, describe_machine
+from opgauge.machine import available_memory, cpu_count, describe_machine
 from opgauge.plugins import Source, find_backend
 from opgauge.run import DEFAULT_TIMEOUT, coverage, expected
 from opgauge.run.case_runner import CaseTask
@@ -196,6 +196,8 @@ class RunPlan:
         """Results as they come. Closing the iterator stops the workers."""
         useful = math.ceil(len(self.tasks) / _CASES_WORTH_A_CORE)
         jobs = min(jobs or min(self.usual_jobs, max(useful, 2)), len(self.tasks))
+        if most := max((task.case.memory for task in self.tasks), default=0):  # Each job may hold the largest case.
+            jobs = max(min(jobs, available_memory() // most), 1)
         results = self.execute(self.tasks, jobs, _CASES_WORTH_A_TASK)
         try:
             yield from map(self.settle, results)

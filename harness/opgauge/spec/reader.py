@@ -29,7 +29,7 @@ FORMAT = 1
 # Keys of a case group, and the kernel's own `out`: a spec can't use them for anything else.
 RESERVED = ("why", "use", "along", "into", "each", "turns", "where", "gates", "suite", "gaps", "sample", "out")
 _DEFINITION_KEYS = ("summary", "dtypes", "sizes", "attributes", "refusals", "flops", "replaceable")
-_CASE_KEYS = ("defaults", "generator", "benchmarks", "unaudited")
+_CASE_KEYS = ("defaults", "generator", "automatic", "benchmarks", "unaudited")
 _CONSTANTS = ("ulp", "slack", "atol", "rtol")
 
 
