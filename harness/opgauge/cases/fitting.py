@@ -63,7 +63,7 @@ def _taker(op: Operation, case: Case, contracts: Sequence[Contract]) -> Contract
 
 def _moved(op: Operation, case: Case, contract: Contract) -> Case | None:
     """Change one name at a time, or two, each time to the nearest values that leave fewer conditions unmet."""
-    limit = max(2 * case.elements, _SMALL_CASE)
+    limit = math.inf if case.suite == "benchmark" else max(2 * case.elements, _SMALL_CASE)
     while unmet := contract.unmet(op, case.scope(op)):
         if not all(_movable(op, case, condition) for condition in unmet):
             return None
@@ -72,9 +72,11 @@ def _moved(op: Operation, case: Case, contract: Contract) -> Case | None:
             c for c in _changes(op, case, contract, unmet) if len(contract.unmet(op, _with(op, scope, c))) < len(unmet)
         )
         made = (_made(op, case, change, contract, limit) for change in better)
-        if not (found := next((m for m in made if m and len(contract.unmet(op, m.scope(op))) < len(unmet)), None)):
+        nearer = (m for m in made if m and len(contract.unmet(op, m.scope(op))) < len(unmet))
+        if not (nearest := next(nearer, None)):
             return None
-        case = found
+        # Where sizes must grow together, a farther case may be far smaller.
+        case = next((m for m in itertools.chain([nearest], nearer) if m.elements <= limit), nearest)
     return case
 
 
@@ -169,7 +171,7 @@ def _distance(case: Case, other: Case) -> float:
     return _gap(case.elements, other.elements)
 
 
-def _made(op: Operation, case: Case, change: dict[str, Any], contract: Contract, limit: int) -> Case | None:
+def _made(op: Operation, case: Case, change: dict[str, Any], contract: Contract, limit: float) -> Case | None:
     """The changed case, if the spec has such a call. Where one size grows, the largest of the others makes room."""
     scope = case.scope(op)
     unmet = len(contract.unmet(op, scope | change))
@@ -180,7 +182,7 @@ def _made(op: Operation, case: Case, change: dict[str, Any], contract: Contract,
             made = None
         halves = [c for c in _halved(op, scope | change) if len(contract.unmet(op, scope | change | c)) <= unmet]
         is_too_large = made.elements > limit if made else _volume(op, scope | change) > limit
-        if not is_too_large or not halves or case.suite == "benchmark":
+        if not is_too_large or not halves:
             return made
         change = change | halves[0]
 
