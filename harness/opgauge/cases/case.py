@@ -143,6 +143,7 @@ class Case:
     views: Mapping[str, View] = field(default_factory=dict)  # of the arrays that aren't contiguous
     parameters: Mapping[str, Any] = field(default_factory=dict)  # its sizes, attributes and kinds of data
     elements: int = 0
+    is_first: bool = False  # of its spec's cases that compute something; it gets every call, however large it is
     may_decline: bool = False  # an unusual layout or mix of dtypes, which a kernel must get right or raise on
     is_automatic: bool = False  # The spec's author didn't write it, so its reference may be unable to take it.
     memory: int = 0  # the bytes that a case of the suite `large` needs

@@ -30,7 +30,7 @@ class CaseData:
 def make_data(op: Operation, case: Case, seed: int) -> CaseData:
     rng = case.generator(seed)
     inputs = case.draw(rng)
-    is_twice = case.is_substantial and (case.elements <= _MOST_ELEMENTS_TWICE or case.varied)
+    is_twice = case.is_substantial and (case.elements <= _MOST_ELEMENTS_TWICE or case.varied or case.is_first)
     others = case.draw(rng) if is_twice and not (case.is_automatic and rng.integers(_AUTOMATIC_TWICE)) else None
     return CaseData(
         inputs=inputs,

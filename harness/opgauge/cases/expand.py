@@ -62,7 +62,7 @@ def own_cases_of(op: Operation, crossed: frozenset[str]) -> list[Case]:
     unvaried = tuple(name for name in op.attributes if not any(name in case.varied for case in cases))
     for i, case in enumerate(cases):
         if case.is_substantial:
-            cases[i] = replace(case, varied=case.varied + unvaried)
+            cases[i] = replace(case, varied=case.varied + unvaried, is_first=True)
             break
     return cases
 

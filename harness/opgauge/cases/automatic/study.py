@@ -124,7 +124,7 @@ class Study:
         varied = [name for name in self._enumerated if len(self.op.attributes[name].values) > 1]
         labels = {**labels, **{name: case.attributes[name] for name in varied if name in case.attributes}}
         parts = [self.op.name, group, *(f"{key}:{label(value)}" for key, value in labels.items()), self.dtypes_of(case)]
-        fields |= {"gates": {}, "sample": {}, "varied": (), "is_automatic": True}
+        fields |= {"gates": {}, "sample": {}, "varied": (), "is_first": False, "is_automatic": True}
         return replace(case, id="/".join(parts), group=group, why=why, **fields)
 
     def work(self, case: Case) -> float:
