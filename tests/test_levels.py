@@ -1,6 +1,7 @@
 """A precision level admits its own arithmetic, and nothing else."""
 
 import functools
+import random
 
 import pytest
 
@@ -20,6 +21,7 @@ OF_THE_LEVEL = {
     "matmul__partial_sums_in_the_output": ["half"],
     "l2_normalize__float16_squares_overflow": ["half"],
     "layer_norm__rounded_before_scale": ["half"],
+    "pairwise_distance__differences_in_input_type": ["half"],
     "layer_norm__float16_partial_sums": ["half"],
     "softmax__terms_kept_in_the_output": ["half"],
     "silu__sigmoid_rounded_first": ["half"],
@@ -126,6 +128,5 @@ def test_right_kernels_pass_on_20_seeds(name):
     op = operations()[name]
     kernels = kernels_in(RIGHT, name) | kernels_in(support.RIGHT, name)
     cases = cases_of(op, lambda case: has_hard_data(case) or is_long(case))
-    step = 1 + len(cases) // 100  # Where there are many, they take turns.
     for seed in range(1, 21):
-        assert_passes(op, kernels, cases[seed % step :: step], seed)
+        assert_passes(op, kernels, random.Random(seed).sample(cases, min(len(cases), 100)), seed)

@@ -62,16 +62,17 @@ class Comparison:
     def with_gain_limit(self, reach: float) -> "Comparison":
         """A level's roundings cancel on average, so their bound has room for a common factor that they can't explain.
 
-        Nor can the last rounding, which leans only where values are equal.
+        Nor can the last rounding, which leans only where values lie alike between their neighbours in the type.
         """
         bound = self.bound
         usable = np.isfinite(bound.value) & np.isfinite(bound.unrounded) & np.isfinite(self.got)
         values = bound.value[usable]
         if not usable.all() or not (size := np.abs(values).max(initial=0)):
             return self
-        distinct, counts = np.unique(values / size, return_counts=True)
-        leanings = counts * distinct * ulp(np.abs(distinct * size), bound.dtype) / size
-        rounding = 4 * bound.constants.get("ulp", 0) * np.linalg.norm(leanings) / (counts * distinct**2).sum()
+        spacings = ulp(np.abs(values), bound.dtype)
+        groups = np.unique(np.rint(values / spacings % 1 * 2**24), return_inverse=True)[1]
+        leanings = np.bincount(groups, np.abs(values / size) * (spacings / size))
+        rounding = 4 * bound.constants.get("ulp", 0) * np.linalg.norm(leanings) / np.square(values / size).sum()
         others = np.subtract(bound.unrounded, bound.added if bound.added is not None else 0)
         allowed = reach + rounding + gain_of(others * np.sign(values), values)
         if abs(gain := gain_of(bound.error(self.got), values)) <= allowed:

@@ -321,9 +321,9 @@ class Arithmetic:
         sizes = np.abs(x)
         starts = np.arange(0, x.shape[axis], _INT8_BLOCK)
         largest = np.fmax.reduceat(sizes, starts, axis).take(np.arange(x.shape[axis]) // _INT8_BLOCK, axis)
-        error = np.where(sizes < largest, largest / 254, 0) + 127 * _FLOAT16.smallest_normal * _FLOAT16.epsilon / 2
-        x = x + self._directions.by_value(x) * np.fmin(error, np.nan_to_num(sizes))
-        return self._approximated(self._overflowed(x, 127 * _FLOAT16.largest), _FLOAT16.epsilon / 2 * sizes)
+        x = x + self._directions.by_value(x) * np.where(sizes < largest, np.fmin(largest / 254, sizes), 0)
+        by_scale = np.minimum(np.maximum(sizes, 127 * _FLOAT16.smallest_normal) * _FLOAT16.epsilon / 2, sizes)
+        return self._approximated(self._overflowed(x, 127 * _FLOAT16.largest), by_scale)
 
     def _approximated(self, y: Array, error: Array) -> Array:
         """An approximation's error varies slowly with its argument, so it may have one sign in all the elements."""
