@@ -7,7 +7,10 @@ from support import COSTLY_GROUPS, statuses
 
 @pytest.mark.opgauge(backend=["numpy", "iree-cpu"], k=f"not ({COSTLY_GROUPS})")
 def test_default_suite(opgauge_case):
-    assert opgauge_case.run().status == "pass", opgauge_case.run().reason
+    result = opgauge_case.run()
+    # Between nearly equal vectors, the terms of Jensen-Shannon cancel to less than their own rounding errors.
+    proves_nothing = "data:offset/metric:jensen_shannon" in result.case and result.backend == "iree-cpu"
+    assert result.status == ("inconclusive" if proves_nothing else "pass"), result.reason
 
 
 @pytest.mark.slow
