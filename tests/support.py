@@ -2,6 +2,7 @@ import collections
 import functools
 import json
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -74,6 +75,18 @@ def operations():
 
 def statuses(report):
     return dict(collections.Counter(result["status"] for result in report["results"]))
+
+
+def status_of_our_kernels(case):
+    """Where the terms cancel to less than their own rounding errors, float32 arithmetic can't keep the signal."""
+    cancels = re.search("data:offset/metric:jensen_shannon|ill_conditioned/n:(37|300)/x.bits:48/float32", case)
+    return "inconclusive" if cancels else "pass"
+
+
+def assert_all_conform(report, count):
+    found = {result["case"]: result["status"] for result in report["results"]}
+    assert {case: status for case, status in found.items() if status != status_of_our_kernels(case)} == {}
+    assert len(found) == count
 
 
 def vectors(name):

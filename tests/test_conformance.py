@@ -2,20 +2,14 @@
 
 import pytest
 
-from support import COSTLY_GROUPS, statuses
+from support import COSTLY_GROUPS, status_of_our_kernels
 
 
+# The costly groups run in test_installs.py, with the rest of the default suite.
 @pytest.mark.opgauge(backend=["numpy", "iree-cpu"], k=f"not ({COSTLY_GROUPS})")
 def test_default_suite(opgauge_case):
     result = opgauge_case.run()
-    # Between nearly equal vectors, the terms of Jensen-Shannon cancel to less than their own rounding errors.
-    proves_nothing = "data:offset/metric:jensen_shannon" in result.case and result.backend == "iree-cpu"
-    assert result.status == ("inconclusive" if proves_nothing else "pass"), result.reason
-
-
-@pytest.mark.slow
-def test_the_costly_groups_of_the_default_suite(project):
-    assert statuses(project.run("-b", "iree-cpu", "-k", COSTLY_GROUPS)).keys() == {"pass"}
+    assert result.status == ("pass" if result.backend == "numpy" else status_of_our_kernels(result.case)), result.reason
 
 
 @pytest.mark.opgauge(backend=["numpy", "iree-cpu"], suite="extreme")

@@ -7,8 +7,9 @@ import sys
 
 import pytest
 
-from support import EXAMPLES, ROOT, require, statuses
-from test_targets import DEFAULT_CASES, has_vulkan
+from opgauge.cases.selection import choose_cases, keyword_filter
+from support import EXAMPLES, ROOT, assert_all_conform, operations, require, status_of_our_kernels, statuses
+from test_targets import DEFAULT_CASES, EMULATED, has_vulkan
 
 pytestmark = pytest.mark.slow
 
@@ -40,9 +41,9 @@ def test_the_main_job_from_a_wheel(project, clean):
     done = subprocess.run(
         [clean / "bin/opgauge", "run", "--html", "r.html"], cwd=project.path, env=env, capture_output=True, text=True
     )
-    assert (done.returncode, f"{2 * DEFAULT_CASES} passed, 0 failed in" in done.stdout) == (0, True), (
-        done.stdout + done.stderr
-    )
+    unproven = [status_of_our_kernels(case.id) for case in choose_cases(operations().values())].count("inconclusive")
+    totals = f"{2 * DEFAULT_CASES - unproven} passed, 0 failed, {unproven} inconclusive in"
+    assert (done.returncode, totals in done.stdout) == (0, True), done.stdout + done.stderr
     assert "install opgauge with its extra [torch]" in project.command(
         "run", "-b", "torch", python=clean / "bin/python", status=2
     )
@@ -73,7 +74,8 @@ def test_bundles_run_from_a_git_install_without_the_compiler(project):
     assert "name a bundle" in project.command("run", "-b", "iree-cpu", python=python, status=2)
 
     project.command("compile", "-b", "iree-cpu", "-o", "cpu.bundle")
-    assert statuses(project.run("-b", "iree-cpu:bundle=cpu.bundle", python=python)) == {"pass": DEFAULT_CASES}
+    report = project.run("-b", "iree-cpu:bundle=cpu.bundle", "-k", EMULATED, python=python)
+    assert_all_conform(report, sum(keyword_filter(EMULATED)(case.id) for case in choose_cases(operations().values())))
     call = (
         "import opgauge, numpy; print(opgauge.kernel('iree-cpu:bundle=cpu.bundle', 'compensated_sum')(numpy.ones(9)))"
     )

@@ -301,7 +301,9 @@ def test_a_large_error_within_a_wide_bound_is_inconclusive(tmp_path):
 )
 def test_a_reference_that_cannot_be_traced_gets_an_estimate_and_says_so(tmp_path, reference, n, why):
     op = operation(tmp_path, reference, Subject("x [m, n] -> [m]", f"cases: {{one: {{m: 9, n: {n}}}}}", {}, {}))
-    found = verdicts(op, {"right": parts.serial, "wrong": lambda x: x[:, 0]}, cases_of(op))
+    found = verdicts(
+        op, {"right": parts.serial, "wrong": lambda x: x[:, 0]}, cases_of(op, lambda case: "/one/" in case.id)
+    )
     [right], [wrong] = found["right"].values(), found["wrong"].values()
     assert status_of(right) == "pass"
     for words in (right.note, wrong.fault.reason):

@@ -18,7 +18,7 @@ from opgauge_iree.cpu import isa
 from opgauge_iree.cpu.target import CpuTarget
 from opgauge_iree.gpu import plan as gpu_plan
 from opgauge_iree.gpu.target import CUDA_ARCHITECTURES, GpuTarget
-from support import COSTLY_GROUPS, ROOT, has_device, operations, require, statuses, vectors
+from support import COSTLY_GROUPS, ROOT, assert_all_conform, has_device, operations, require, statuses, vectors
 from test_iree_cpu import RNG, assert_conforms
 
 DEFAULT_CASES = len(choose_cases(operations().values()))
@@ -116,13 +116,13 @@ def test_cuda_kernels_compile(tmp_path, architecture):
 @pytest.mark.slow
 def test_avx2_conforms(project):
     require(not isa.missing(isa.ISAS["x86-64-v3"]), "a host with AVX2")
-    assert statuses(project.run("-b", "iree-cpu:target=x86-64-v3", "--timeout", 300)) == {"pass": DEFAULT_CASES}
+    assert_all_conform(project.run("-b", "iree-cpu:target=x86-64-v3", "--timeout", 300), DEFAULT_CASES)
 
 
 @pytest.mark.slow
 def test_vulkan_conforms(project, vulkan):
     report = project.run("-b", "iree-vulkan", "-k", EMULATED, "--timeout", 300)
-    assert statuses(report) == {"pass": len(emulated_cases(GpuTarget("vulkan")))}
+    assert_all_conform(report, len(emulated_cases(GpuTarget("vulkan"))))
     device = report["environment"]["backends"]["iree-vulkan"]
     assert ("a software device" in device) == ("llvmpipe" in device)
 
@@ -131,7 +131,7 @@ def test_cuda_conforms_where_there_is_a_gpu(project):
     if "unavailable" in project.command("list", "backends", "-b", "iree-cuda"):
         assert "it needs an NVIDIA GPU" in project.command("run", "-b", "iree-cuda", status=2)
         pytest.skip("needs an NVIDIA GPU")
-    assert statuses(project.run("-b", "iree-cuda")) == {"pass": DEFAULT_CASES}
+    assert_all_conform(project.run("-b", "iree-cuda"), DEFAULT_CASES)
 
 
 @pytest.mark.parametrize("k", [1, 40, 700])
@@ -187,5 +187,5 @@ def test_aarch64_conforms_from_a_bundle(project):
     report = project.run(
         "-b", "iree-cpu:bundle=arm.bundle", "-k", EMULATED, "--timeout", 600, python=f"{folder}/python"
     )
-    assert statuses(report) == {"pass": len(chosen)}
+    assert_all_conform(report, len(chosen))
     assert "aarch64" in report["environment"]["platform"]

@@ -32,6 +32,11 @@ cases:
     why: One-pass variance cancels when the mean dwarfs the spread.
     n: [19, 256, 768, 4099]
     x: {normal: {mean: [1e2, 1e4]}}
+  narrow_offset:
+    why: Where a level admits a 16-bit mean, only a spread of about one step shows a one-pass variance.
+    n: 64
+    T: float16
+    x: {normal: {mean: 500, std: 0.1}}
   large:
     why: Threads and blocked paths start only when both sizes are large.
     x: {normal: {mean: 100}}
