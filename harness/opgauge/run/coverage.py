@@ -43,7 +43,8 @@ class Named:
                 found.append(f"nothing ran for {subject}: no case of the selection reaches a kernel")
             elif judged.isdisjoint(telling):
                 found.append(
-                    f"nothing ran for {subject}: every case was skipped or empty, or proved nothing ({reasons.get(telling[0])})"
+                    f"nothing ran for {subject}: every case was skipped or empty, or proved nothing "
+                    f"({reasons.get(telling[0])})"
                 )
         if not found and subjects and judged.isdisjoint((case.id, backend) for case, backend in counted):
             found.append("nothing was judged but the references themselves")
