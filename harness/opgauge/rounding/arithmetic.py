@@ -90,6 +90,8 @@ class Arithmetic:
         self.has_added_noise = False
         self.has_overflowed = False  # in a 16-bit type
         self.lost_track = False  # the formula took values out of its arrays, where no step is seen
+        # No spec says what a kernel is free to do, so it may also regroup differences and order ties in its own way.
+        self.is_unspecified = False
         self._directions = Directions(run)
         self._lookups = 0
 
@@ -124,6 +126,14 @@ class Arithmetic:
         """A cast that the formula asks for. A kernel may leave out one to the inputs' own type, and stay wider."""
         is_optional = self.narrow is not None and dtype == self.narrow
         return x if is_optional and self.run % 2 == 0 else x.astype(dtype)
+
+    def stored(self, x: Array, dtype: DType) -> Array:
+        """A value that the formula itself keeps in a 16-bit type. It moves alike wherever one run reads it."""
+        return self._narrowed(x, Format.of(dtype), in_every_step=True) if "standard" in self.precision else x
+
+    def subtracted(self, x: Array) -> Array:
+        """One side of a difference. Where x − m − s may become x − (m + s), it has been rounded once more."""
+        return self._scaled(x, U) if self.is_unspecified and "standard" in self.precision else x
 
     def quotient(self, y: Array, by_estimate: bool) -> Array:
         """A division or a root: 2.5 ulp on a GPU, or a product with a rounded reciprocal."""

@@ -38,7 +38,7 @@ _MOVES = _names(
 )
 _WRITERS = _names("put put_along_axis putmask place copyto fill_diagonal")  # into their first argument
 # ndarray's methods that compute, and so must go through the functions of the same names.
-_METHODS = _names("sum mean var std prod cumsum cumprod dot trace")
+_METHODS = _names("argsort sum mean var std prod cumsum cumprod dot trace")
 _MOST_STEPS = 1 << 13  # in one run, which then takes a good part of a second
 
 # For the functions that add many terms. A rule that gives NotImplemented leaves its function opaque.
@@ -163,6 +163,8 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
         if any(map(np.iscomplexobj, values)):
             return self.derived(arithmetic.complex(np.asarray(ufunc(*values))), operands)
         arrays = [np.asarray(self._held(operand), np.float64) for operand in operands]
+        if name == "subtract" and all(isinstance(o, Traced) for o in operands):
+            arrays = [arithmetic.subtracted(array) for array in arrays]
         may_be_exact = name in _ROUNDED_ONCE and all(o.is_exact for o in operands if isinstance(o, Traced))
         if name in _ROUNDED_ONCE:
             addends = arrays if name in ("add", "subtract") else ()
