@@ -1,6 +1,7 @@
 """The element types that specs can name, and rounding to them."""
 
 import functools
+import sys
 from typing import Any
 
 import ml_dtypes
@@ -36,6 +37,23 @@ def is_native(dtype: DType) -> bool:
 def as_bits(array: Array) -> Array:
     """The array itself if its type is native, or else a view of it as unsigned integers."""
     return array if is_native(array.dtype) else array.view(f"u{array.itemsize}")
+
+
+def is_tensor(item: Any) -> bool:
+    """Whether it is PyTorch's. That is optional, and can have made no tensor unless it is loaded."""
+    return "torch" in sys.modules and isinstance(item, sys.modules["torch"].Tensor)
+
+
+def as_array(item: Any) -> Array:
+    """Like `np.asarray`, but it also takes a tensor of any dtype in the table, from any device."""
+    if not is_tensor(item):
+        return np.asarray(item)
+    torch = sys.modules["torch"]
+    dtype = DTYPES.get(str(item.dtype).removeprefix("torch."))
+    if dtype is None or item.layout != torch.strided:
+        raise ValueError(f"expected a dense tensor of real numbers, found {item.dtype} in the layout {item.layout}")
+    bits = item if is_native(dtype) else item.detach().resolve_neg().view(getattr(torch, f"int{8 * dtype.itemsize}"))
+    return np.asarray(bits.numpy(force=True)).view(dtype)
 
 
 def bits_of(dtype: DType) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from opgauge.dtypes import Array, is_float
+from opgauge.dtypes import Array, as_array, is_float
 from opgauge.judge.error_sample import COARSE_BITS, EXACT_LIMIT, ErrorSample
 from opgauge.judge.moments import Moments
 from opgauge.judge.summation import CascadedSum
@@ -86,11 +86,11 @@ class DistortionStats:
         return {name: getattr(self, name) for name in names} | moments
 
     def update(self, original: npt.ArrayLike, distorted: npt.ArrayLike, *, rounded: Array | None = None) -> None:
-        """Take in two numbers, or two arrays of one shape.
+        """Take in two numbers, or two arrays or PyTorch tensors of one shape.
 
         If `rounded` is given, the counts compare `distorted` with it, and the rest with `original`.
         """
-        arrays = [np.asarray(side) for side in (original, distorted, *([] if rounded is None else [rounded]))]
+        arrays = [as_array(side) for side in (original, distorted, *([] if rounded is None else [rounded]))]
         if len({array.shape for array in arrays}) > 1:
             raise ValueError(f"the shapes differ: {list(arrays[0].shape)} and {list(arrays[1].shape)}")
         for array in arrays:
