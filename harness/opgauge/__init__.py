@@ -7,6 +7,8 @@ if TYPE_CHECKING:
     from opgauge.adapters.tensors import TensorBackend, TensorKernel
     from opgauge.backend import Backend, FunctionBackend, Kernel
     from opgauge.bench.asv_suite import asv_suite
+    from opgauge.checking.api import check
+    from opgauge.checking.locate import locate
     from opgauge.contract import Contract, implements
     from opgauge.direct import kernel
     from opgauge.dtypes import DTYPES, Array, DType, float_format, round_to
@@ -45,6 +47,7 @@ __all__ = [
     "TensorBackend",
     "TensorKernel",
     "asv_suite",
+    "check",
     "cpu_count",
     "cpu_name",
     "evaluate_reference",
@@ -53,6 +56,7 @@ __all__ = [
     "hookimpl",
     "implements",
     "kernel",
+    "locate",
     "round_to",
     "write_atomically",
 ]
@@ -75,6 +79,8 @@ _HOMES = (
     "adapters.tensors",
     "direct",
     "bench.asv_suite",
+    "checking.api",
+    "checking.locate",
 )
 
 

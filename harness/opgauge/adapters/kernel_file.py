@@ -14,6 +14,7 @@ from opgauge.spec.functions import describe_exception
 from opgauge.user_imports import MATH_LIBRARIES, import_file
 
 DEVICE_SETTING = "OPGAUGE_TORCH_DEVICE"  # a file that sets this gets tensors there, in place of arrays
+BACKEND_SETTING = "OPGAUGE_BACKEND"  # a file that sets this is that backend, and not a list of functions
 
 
 @functools.cache
@@ -42,6 +43,8 @@ def load_kernel_file(path: Path, options: Mapping[str, str]) -> Backend:
         raise
     except (Exception, SystemExit) as error:
         raise SetupError(f"{path} can't be imported: {describe_exception(error)}") from error
+    if isinstance(whole := names.get(BACKEND_SETTING), Backend):
+        return whole.configure(options) if options else whole
     names = {name: value for name, value in names.items() if name not in _borrowed(path)}
     for key in options.keys() - {"variant", "device"}:
         raise SetupError(unknown("option of a kernel file", key, ["variant", "device"]))

@@ -9,7 +9,7 @@ import traceback
 
 import typer
 
-from opgauge.cli import audit, bench, compare, compile, history, listing, new, replay, report, run, sweep
+from opgauge.cli import audit, bench, check, compare, compile, history, listing, new, replay, report, run, sweep
 from opgauge.errors import SetupError
 
 _GRACE_SECONDS = 3
@@ -24,6 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
+app.command("check")(check.check)
 app.command("run")(run.run)
 app.command("sweep")(sweep.sweep)
 app.command("list")(listing.list_)

@@ -37,6 +37,8 @@ def replay(
     catalog = Catalog.load()  # A plugin may define the file's dtypes.
     saved = load(file)
     judge, op, data = saved.judge, saved.judge.op, saved.judge.data
+    if not (backend or saved.backend):
+        raise SetupError(f"{file} comes from a function in memory; name a kernel file with --backend")
     [(source, found)] = catalog.backends([backend or saved.backend], [op], timeout=timeout).items()
     if not found.ops:
         raise SetupError(f"the backend {source.label} has no {op.name}")

@@ -121,7 +121,7 @@ def _show_failures(section: Section) -> None:
     title = f"\n{section.op}  {section.backend}  "
     say((title, "bold"), ("FAIL", STYLES["fail"]), f"  {section.counts['pass']} of {judged} passed")
     for finding in section.findings:
-        first, *rest = _lines(section, finding)
+        first, *rest = finding_lines(section, finding)
         say((f"  {finding.kind:<8}", "red"), f"{len(finding.cases):>4}  {first}")
         for line in rest:
             say(" " * 16 + line)
@@ -129,7 +129,7 @@ def _show_failures(section: Section) -> None:
         say(f"  {level_text(level)}")
 
 
-def _lines(section: Section, finding: Finding) -> list[str]:
+def finding_lines(section: Section, finding: Finding) -> list[str]:
     worst, failed = section.result(finding.worst), {*finding.cases}
     lines = [finding.pattern, f"worst: {case_text(worst)}", f"  {worst.reason}", *printed_lines(worst)]
     machines = sorted({result.machine for result in section.results if result.case in failed} - {""})

@@ -70,6 +70,11 @@ class Investigation:
             local = [*experiments, *local]
         self._take(scheduler.execute(plan.ops, local, request.seed, request.timeout, jobs))
 
+    def run_in(self, runner: CaseRunner, shrink_seconds: float) -> None:
+        """The same with a runner that is at hand."""
+        tasks = [*self._experiments, *(replace(task, seconds=shrink_seconds) for task in self._replays)]
+        self._take(addition for task in tasks for addition in task.perform(runner))
+
     def _take(self, additions: Any) -> None:
         try:
             for addition in additions:

@@ -203,7 +203,7 @@ class _Reader:
             truth = _StoredTruth(ReferenceCall(op, inputs, attributes), stored, self)
             judge.judges[name] = OutputJudge(op, inputs, attributes, data.gates if name == OWN else {}, truth)
         here, original = header["backend"]
-        backend = here if Path(here.partition(":")[0]).exists() else original
+        backend = here if here and Path(here.partition(":")[0]).exists() else original
         return Replay(judge, backend, header["case"], header["reason"], tuple(overrides))
 
 
