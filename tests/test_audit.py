@@ -15,10 +15,11 @@ def test_the_corpus_is_large_enough():
     assert {name.partition("__")[0] for name in kernels_in(WRONG) + kernels_in(RIGHT)} == set(operations())
 
 
-@pytest.mark.parametrize("sample", [4, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.slow
 @pytest.mark.parametrize("op", operations())
-def test_every_wrong_kernel_fails_and_no_right_one(project, op, sample):
-    options = "--wrong", WRONG, "--right", RIGHT, "--sample", sample, "--timeout", 300
+def test_every_wrong_kernel_fails_and_no_right_one(project, op):
+    """.ci/full repeats this with a far larger sample of the class mutants."""
+    options = "--wrong", WRONG, "--right", RIGHT, "--sample", 4, "--timeout", 300
     project.command("audit", "--op", op, *options, "--json", "audit.json")
     kernels = project.read_json("audit.json")["kernels"]
     own = [name for name in kernels_in(WRONG) + kernels_in(RIGHT) if name.startswith(f"{op}__")]

@@ -58,7 +58,7 @@ def assert_conforms(backend, name, *inputs, **attributes):
         ("softmax", [X], {"axis": -3}, "axis must be one of"),
         ("knn", [X, X], {"metric": "l1", "k": 0}, "k must be at least 1"),
         ("sigmoid_qu8", [CODES], SIGMOID | {"output_max": 256}, "lie in 0..255"),
-        ("sigmoid_qu8", [np.broadcast_to(CODES[0], (3, 40))], SIGMOID, "40 wide but 0 apart"),
+        ("sigmoid_qu8", [np.lib.stride_tricks.sliding_window_view(CODES.ravel(), 40)], SIGMOID, "40 wide but 1 apart"),
     ],
 )
 def test_a_malformed_call_is_a_value_error(backend, name, inputs, attributes, message):

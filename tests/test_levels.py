@@ -122,7 +122,7 @@ def test_the_report_names_the_tightest_level(project, kernel, level):
     assert f'it would conform with precision="{level}"' in report["text"]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("name", ops_in(RIGHT))
 def test_right_kernels_pass_on_20_seeds(name):
     op = operations()[name]

@@ -256,7 +256,7 @@ def test_right_kernels_pass(tmp_path, reference):
     assert_passes(operation(tmp_path, reference, SUBJECTS[reference]), SUBJECTS[reference].right)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("reference", SUBJECTS)
 def test_right_kernels_pass_on_20_seeds(tmp_path, reference):
     op = operation(tmp_path, reference, SUBJECTS[reference])

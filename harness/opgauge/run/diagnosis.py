@@ -46,18 +46,21 @@ def conditions(
     `failed` has the surest failures first. `fails` runs a case, and gives None if that shows nothing.
     """
     left = [(case, _facts(case)) for case in passed]
-    candidates = list(_candidates([*map(_facts, failed)], [facts for _, facts in left]))
+    failures = [*map(_facts, failed)]
+    candidates = list(_candidates(failures, [facts for _, facts in left]))
     small = [case for case in failed if case.elements <= _MAX_ELEMENTS] or [min(failed, key=lambda c: c.elements)]
     surer = small[: max(len(small) // 2, _CASES_IN_AN_EXPERIMENT)]
     subjects = surer[:: max(len(surer) // _CASES_IN_AN_EXPERIMENT, 1)][:_CASES_IN_AN_EXPERIMENT]
     # A change of size draws new data, so a case can show something only if it fails on new data too.
     subjects = [case for case in subjects if fails(replace(case, id=f"{case.id}/again"))]
     chosen: list[_Condition] = []
+    tried: list[_Condition] = []
     for _ in range(_MAX_EXPERIMENTS):
         if not (subjects and left and candidates and len(chosen) < _MAX_CONDITIONS):
             break
         best = min(candidates, key=lambda condition: sum(condition.holds(facts) for _, facts in left))
         candidates.remove(best)
+        tried.append(best)
         remaining = [pair for pair in left if best.holds(pair[1])]
         chance = ((len(remaining) + len(failed)) / (len(left) + len(failed))) ** len(failed)
         if chance > _CHANCE or len(remaining) > 0.75 * len(left):
@@ -66,6 +69,10 @@ def conditions(
         if _is_confirmed([_broken(op, case, best, chosen, donors) for case in subjects], fails):
             chosen.append(best)
             left = remaining
+            # A size's limit is placed by the passes, and those with other data may have put it too far out.
+            known = {condition.words for condition in (*candidates, *tried)}
+            limits = _candidates(failures, [facts for _, facts in left])
+            candidates += [c for c in limits if c.words not in known and re.search(r" [<>] \d", c.words)]
             if "%" in best.words:  # a second remainder is nearly always an echo of the first
                 candidates = [c for c in candidates if "%" not in c.words or c.name != best.name]
     return [condition.words for condition in chosen]

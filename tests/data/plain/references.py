@@ -80,7 +80,8 @@ def looped_sum(x):
 
 
 def convolution(x, taps):
-    return np.stack([np.convolve(row, taps, mode="same")[: x.shape[1]] for row in x])
+    first = (len(taps) - 1) // 2  # mode="same" would start elsewhere when the taps are longer than the row
+    return np.stack([np.convolve(row, taps)[first : first + x.shape[1]] for row in x])
 
 
 def spectrum(x):
