@@ -21,7 +21,7 @@ from opgauge_iree.gpu import cuda, memory, spirv
 from opgauge_iree.gpu.discovery import Found, choose_device, find_device
 from opgauge_iree.gpu.runtime import GpuRuntime
 from opgauge_iree.gpu.target import CUDA_ARCHITECTURES, GpuTarget
-from opgauge_iree.gpu.task import GpuTask
+from opgauge_iree.kernels import norms
 from support import operations, require
 from test_iree_cpu import CODES, RNG, SIGMOID, assert_conforms
 from test_targets import assembly, programs
@@ -221,8 +221,8 @@ def test_the_default_suite_sees_a_reduction_without_its_last_barrier(vulkan, mon
     inputs = case.draw(case.generator(0))
     assert_conforms("iree-vulkan", name, *inputs, **case.attributes)
 
-    # The vote on rescaling has barriers of its own, which would stand in for the lost one. No row here needs it.
-    monkeypatch.setattr(GpuTask, "anywhere", lambda task, condition: condition)
+    # The path that rescales has barriers of its own, which would stand in for the lost one. No row here needs it.
+    monkeypatch.setattr(norms, "_rarely", lambda *_: [False])
     barrier = memory.barrier
     kept = itertools.cycle([True, True, False])
     monkeypatch.setattr(memory, "barrier", lambda: next(kept) and barrier())
