@@ -1,5 +1,6 @@
 """Judge processes, and how tasks are spread over them."""
 
+import ctypes
 import functools
 import queue
 import threading
@@ -20,7 +21,16 @@ P = ParamSpec("P")
 def start_runner(ops: Sequence[Operation], seed: int, timeout: float) -> CaseRunner:
     """In a process of its own. There is one for each core, so more BLAS threads would only fight the others."""
     threadpoolctl.threadpool_limits(1)
+    _keep_freed_memory()
     return CaseRunner(ops, seed, timeout, owns_process=True)
+
+
+def _keep_freed_memory() -> None:
+    """A reference makes many large temporaries. If glibc returned each one, the next would fault its pages in anew."""
+    trim_threshold, mmap_threshold = -1, -3  # as malloc.h numbers them
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(mmap_threshold, 32 << 20)
+    mallopt(trim_threshold, 256 << 20)
 
 
 def perform(runner: CaseRunner, task: CaseTask) -> list[Any]:
