@@ -341,3 +341,16 @@ def test_locate_gives_a_module_the_mask_that_only_the_suspect_makes(torch):
     good, inputs = Model(Total(), None), (torch.randn(6, 4),)
     assert opgauge.locate(good, Model(NeedsMask(), torch.ones(6, 6).tril()), inputs).first is None
     assert opgauge.locate(good, Model(NeedsMask(), torch.ones(6, 6).triu()), inputs).first == ""
+
+
+@pytest.mark.parametrize(
+    ("reference", "wrong"),
+    [
+        (lambda o, i, v: o.index_add(0, i, v), lambda o, i, v: o.index_put((i,), o[i] + v)),
+        (lambda o, i, v: o.index_add(0, i, v), lambda o, i, v: o.index_add(0, i, v.half().float())),
+        (lambda o, i, v: v.tanh().cumprod(1), lambda o, i, v: v.tanh().cumprod(1) * 1.001),
+    ],
+)
+def test_a_step_without_a_rule_of_its_own_keeps_a_tight_bound(torch, reference, wrong):
+    inputs = torch.linspace(-2, 2, 160).reshape(20, 8), torch.arange(30) % 7, torch.arange(240.0).sin().reshape(30, 8)
+    assert not opgauge.check(wrong, reference, inputs, effort=0, raises=False)

@@ -292,7 +292,7 @@ def test_a_large_error_within_a_wide_bound_is_inconclusive(tmp_path):
     rest = "cases: {offset: {m: 5, n: 4099, x: {normal: {mean: 3e4}}}}"
     op = operation(tmp_path, "standardize", Subject("x [m, n] -> [m, n]", rest, {}, {}))
     subjects = {"pass": kernels.standardize, "inconclusive": partial(kernels.standardize, gain=0.85)}
-    for status, by_case in verdicts(op, subjects, cases_of(op)).items():
+    for status, by_case in verdicts(op, subjects, cases_of(op, lambda case: "/offset/" in case.id)).items():
         assert [*map(status_of, by_case.values())] == [status]
 
 

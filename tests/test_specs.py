@@ -194,7 +194,7 @@ def test_the_default_tolerance_follows_the_conditioning(project):
 def test_your_own_spec_keeps_a_name_that_a_later_built_in_has(project):
     project.write("specs/halve_reference.py", REFERENCE)
     project.write("specs/mine.yaml", SPEC.replace("op: halve", "op: softmax"))
-    report = project.run("--specs", "specs", "--op", "softmax")
+    report = project.run("--specs", "specs", "--op", "softmax", status=2)  # IREE's kernel is for another signature
     assert {(result["backend"], result["case"].split("/")[1]) for result in report["results"]} == {("numpy", "sizes")}
     assert report["notices"] == ["softmax is that of specs/mine.yaml, not the built-in one"]
     project.write("specs/other.yaml", SPEC.replace("op: halve", "op: softmax"))

@@ -100,6 +100,12 @@ class CheckRunner(CaseRunner):
         return outputs
 
 
+def hides_a_large_error(result: Result) -> bool:
+    """A candidate that is far off on ordinary data must not pass, however wide the bound is."""
+    is_ordinary = result.case.split("/")[1] in (EXAMPLE, ORDINARY)
+    return is_ordinary and result.status == "inconclusive" and result.reason != UNSOUND
+
+
 def is_telling(result: Result) -> bool:
     """Whether it is a verdict on ordinary data. Hard data alone may leave a wrong kernel nothing to get wrong."""
     return result.status in ("pass", "fail") and result.case.split("/")[1] in (EXAMPLE, *_WITH_OTHER_DATA)

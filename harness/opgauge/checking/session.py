@@ -13,7 +13,7 @@ from opgauge.cases.fitting import Fit
 from opgauge.checking.budget import choose_cases
 from opgauge.checking.call import ExampleCall
 from opgauge.checking.definition import FUNCTIONS, Definition
-from opgauge.checking.runner import CheckRunner, is_telling
+from opgauge.checking.runner import CheckRunner, hides_a_large_error, is_telling
 from opgauge.checking.sizes import infer_shapes
 from opgauge.checking.spec_text import EXAMPLE, ORDINARY, spec_text
 from opgauge.checking.study import ReferenceStudy
@@ -161,8 +161,11 @@ class Session:
 
 
 def _unjudged(results: Sequence[Result]) -> Iterator[str]:
-    if not any(is_telling(result) or result.status == "fail" for result in results):
-        last = results[-1]
+    if any(result.status == "fail" for result in results):
+        return
+    doubt = next(filter(hides_a_large_error, results), None)
+    if doubt or not any(map(is_telling, results)):
+        last = doubt or results[-1]
         yield f"no verdict on {last.backend}: in {last.case}, {': '.join(filter(None, [last.reason, last.printed]))}"
 
 

@@ -65,7 +65,8 @@ class Sum:
         """By how many the terms of one sign outnumber the others. Only so many errors can lean the same way."""
         if self.signs:
             return np.asarray(np.abs(self.signs()))
-        return np.asarray(np.nan_to_num(np.sqrt(self.count) * np.abs(self.value) / self.norm))
+        # A step whose terms can't be seen has a norm of 0, and all of them may lean.
+        return np.asarray(np.minimum(np.nan_to_num(np.sqrt(self.count) * np.abs(self.value) / self.norm), self.count))
 
 
 class Arithmetic:

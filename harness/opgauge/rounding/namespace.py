@@ -162,7 +162,18 @@ def _as_one_step(function: np.vectorize, *arguments: Any) -> Any:
     if (source := next(traced_in(arguments), None)) is None:
         return function(*arguments)
     arrays = [np.asarray(plain(argument)) for argument in arguments]
-    return source.derived(source.arithmetic.function("", function, arrays), arguments)
+    are_exact = all(each.is_exact for each in traced_in(arguments))
+    compute = functools.partial(_without_jumps, function, arrays) if are_exact else function
+    return source.derived(source.arithmetic.function("", compute, arrays), arguments)
+
+
+def _without_jumps(function: np.vectorize, exact: list[Any], *moved: Any) -> Any:
+    """Every kernel sees on which side of a jump an exact argument is. A slope grows with the step, and a jump doesn't."""
+    farther = [
+        x if y is x else np.where(np.isfinite(x), x + 16 * (y - x), x) for x, y in zip(exact, moved, strict=True)
+    ]
+    here, near, far = function(*exact), function(*moved), function(*farther)
+    return np.where(np.abs(far - here) <= 4 * np.abs(near - here), here, near)
 
 
 def _is_standard(module: str) -> bool:
