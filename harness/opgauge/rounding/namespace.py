@@ -168,7 +168,7 @@ def _as_one_step(function: np.vectorize, *arguments: Any) -> Any:
 
 
 def _without_jumps(function: np.vectorize, exact: list[Any], *moved: Any) -> Any:
-    """Every kernel sees on which side of a jump an exact argument is. A slope grows with the step, and a jump doesn't."""
+    """Every kernel sees on which side of a jump an exact argument is. Only a slope grows with the step."""
     farther = [
         x if y is x else np.where(np.isfinite(x), x + 16 * (y - x), x) for x, y in zip(exact, moved, strict=True)
     ]
