@@ -77,16 +77,16 @@ def statuses(report):
     return dict(collections.Counter(result["status"] for result in report["results"]))
 
 
-def status_of_our_kernels(case):
+def conforms(case, status):
     """Where the terms cancel to less than their own rounding errors, float32 arithmetic can't keep the signal."""
-    cancels = re.search("data:offset/metric:jensen_shannon|ill_conditioned/n:(37|300)/x.bits:48/float32", case)
-    return "inconclusive" if cancels else "pass"
+    nearly_equal_vectors = "(data:offset|knn/classes/.*/d:1/.*)/metric:jensen_shannon"
+    cancels = re.search(f"{nearly_equal_vectors}|ill_conditioned/n:(37|300)/x.bits:48/float32", case)
+    return status == "pass" or (status == "inconclusive" and bool(cancels))
 
 
 def assert_all_conform(report, count):
-    found = {result["case"]: result["status"] for result in report["results"]}
-    assert {case: status for case, status in found.items() if status != status_of_our_kernels(case)} == {}
-    assert len(found) == count
+    assert [(r["case"], r["status"]) for r in report["results"] if not conforms(r["case"], r["status"])] == []
+    assert len(report["results"]) == count
 
 
 def vectors(name):

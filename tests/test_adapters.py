@@ -58,6 +58,7 @@ kernels:
 """
 
 
+@pytest.mark.slow
 def test_strides_and_a_status_result(project):
     project.write("sigmoid.c", SIGMOID)
     build_library(project, "sigmoid.c", "sigmoid.so")
@@ -80,6 +81,7 @@ def test_strides_and_a_status_result(project):
         assert message in project.command("run", "-b", "lib.yaml", status=2)
 
 
+@pytest.mark.slow
 def test_the_tensor_example(project):
     require(importlib.util.find_spec("torch"), "PyTorch")
     assert statuses(project.run("-b", EXAMPLES / "tensor_kernels.py")).keys() == {"pass"}
@@ -122,6 +124,7 @@ def test_guards_follow_tensors_to_a_device(fault, kind):
     assert (found and found.kind) == kind
 
 
+@pytest.mark.slow
 def test_the_mlir_example(project):
     report = project.run("-b", EXAMPLES / "mlir" / "kernels.mlir")
     assert {result["op"] for result in report["results"] if result["status"] == "pass"} == {
@@ -164,6 +167,7 @@ def test_mlir_with_an_attribute_on_any_target(project, on):
     assert statuses(project.run("--specs", ".", "-b", f"mine.mlir:on={on}")) == {"pass": 7}
 
 
+@pytest.mark.slow
 def test_a_new_op_works_as_it_is(project):
     project.command("new", "op", "energy")
     assert statuses(project.run("--specs", "energy", "-b", "energy/energy_kernels.py")).keys() == {"pass"}

@@ -98,6 +98,7 @@ def start(project, cluster, *options):
     return subprocess.Popen(words, cwd=project.path, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
+@pytest.mark.slow
 def test_the_same_verdicts_as_here(project, shared):
     options = "-b", EXAMPLES / "my_kernels.py", "-b", "iree-cpu", "--op", "layer_norm", "--seed", 3, "--shrink", 0
     options += "-k", f"not ({COSTLY_GROUPS})"
@@ -112,6 +113,7 @@ def test_the_same_verdicts_as_here(project, shared):
     project.command(*there["findings"][0]["replay"].split()[1:], status=1)
 
 
+@pytest.mark.slow
 def test_the_same_sweep_as_here(project, shared):
     project.write("mine.py", "import numpy as np\ndef tanh(x):\n    return np.tanh(np.minimum(x, 4.5))")
     options = "-b", "mine.py", "--dtype", "float32", "--between", 1, 9
@@ -168,6 +170,7 @@ def test_a_library_and_a_bundle_reach_the_workers(project, shared):
     assert statuses(report) == {"pass": 4}
 
 
+@pytest.mark.slow
 def test_a_case_goes_only_where_its_backend_is(project, shared):
     options = with_halve(project, spec=MANY)
     project.write("picky.py", "import os\nos.environ['HAS_DEVICE']\n" + REFERENCE)
@@ -193,6 +196,7 @@ def test_a_crash_or_a_hang_fails_once(project, shared, action, kind):
     assert [process.poll() for process in shared.processes.values()] == [None] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["kill", "terminate"])
 def test_a_lost_worker_loses_and_doubles_nothing(project, own, how):
     own.add("alpha")

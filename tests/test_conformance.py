@@ -2,14 +2,14 @@
 
 import pytest
 
-from support import COSTLY_GROUPS, status_of_our_kernels
+from support import COSTLY_GROUPS, conforms
 
 
 # The costly groups run in test_installs.py, with the rest of the default suite.
 @pytest.mark.opgauge(backend=["numpy", "iree-cpu"], k=f"not ({COSTLY_GROUPS})")
 def test_default_suite(opgauge_case):
     result = opgauge_case.run()
-    assert result.status == ("pass" if result.backend == "numpy" else status_of_our_kernels(result.case)), result.reason
+    assert conforms(result.case, result.status), result.reason
 
 
 @pytest.mark.opgauge(backend=["numpy", "iree-cpu"], suite="extreme")

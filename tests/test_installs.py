@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from opgauge.cases.selection import choose_cases, keyword_filter
-from support import EXAMPLES, ROOT, assert_all_conform, operations, require, status_of_our_kernels, statuses
+from support import EXAMPLES, ROOT, assert_all_conform, operations, require, statuses
 from test_targets import DEFAULT_CASES, EMULATED, has_vulkan
 
 pytestmark = pytest.mark.slow
@@ -38,12 +38,10 @@ def clean(tmp_path_factory, wheel):
 
 def test_the_main_job_from_a_wheel(project, clean):
     env = os.environ | {"OPGAUGE_CACHE_DIR": str(project.path / "cold")}
-    done = subprocess.run(
-        [clean / "bin/opgauge", "run", "--html", "r.html"], cwd=project.path, env=env, capture_output=True, text=True
-    )
-    unproven = [status_of_our_kernels(case.id) for case in choose_cases(operations().values())].count("inconclusive")
-    totals = f"{2 * DEFAULT_CASES - unproven} passed, 0 failed, {unproven} inconclusive in"
-    assert (done.returncode, totals in done.stdout) == (0, True), done.stdout + done.stderr
+    words = [clean / "bin/opgauge", "run", "--html", "r.html", "--json", "r.json"]
+    done = subprocess.run(words, cwd=project.path, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert_all_conform(project.read_json("r.json"), 2 * DEFAULT_CASES)
     assert "install opgauge with its extra [torch]" in project.command(
         "run", "-b", "torch", python=clean / "bin/python", status=2
     )

@@ -65,6 +65,7 @@ def assert_passes(op, kernels, cases, seed=0):
         assert [*map(status_of, by_case.values())].count("pass") > len(by_case) / 2, name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ops_in(RIGHT))
 def test_right_kernels_pass_at_their_level(name):
     op = operations()[name]

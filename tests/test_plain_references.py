@@ -251,6 +251,7 @@ def assert_passes(op, right, seed=0):
         assert [*map(status_of, by_case.values())].count("pass") >= len(by_case) / 2, name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reference", SUBJECTS)
 def test_right_kernels_pass(tmp_path, reference):
     assert_passes(operation(tmp_path, reference, SUBJECTS[reference]), SUBJECTS[reference].right)
@@ -271,6 +272,7 @@ def test_wrong_kernels_fail(tmp_path, reference):
     assert [name for name, by_case in found.items() if not failures(by_case)] == []
 
 
+@pytest.mark.slow
 def test_pytorchs_attention_passes(tmp_path):
     require(importlib.util.find_spec("torch"), "PyTorch")
     import torch

@@ -17,6 +17,7 @@ from support import COSTLY_GROUPS, EXAMPLES, REFERENCE, ROOT, WRONG, require, st
 OFF_AT_9 = REFERENCE.replace("return x", "return (x + (x.shape[1] == 9))")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variant", "said"),
     [

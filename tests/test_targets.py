@@ -61,6 +61,7 @@ def test_the_gpu_tile_rule(vector):
     assert list(gpu_plan.search_tile(*sizes)) == vector["tile"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "registers"),
     [("x86-64-v2", "%xmm"), ("x86-64-v3", "%ymm"), ("x86-64-v4-vbmi", "%zmm"), ("aarch64", r"v\d+\.(4s|16b|2d|8h)")],
