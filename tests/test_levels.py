@@ -90,7 +90,7 @@ def test_no_level_excuses_another_fault(name):
     assert [key for key, by_case in found.items() if not failures(by_case)] == []
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("name", ops_in(RIGHT))
 def test_only_the_listed_wrong_kernels_survive_a_level(name):
     def survivors(kernels, level):
