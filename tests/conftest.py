@@ -11,6 +11,8 @@ from hypothesis import settings
 
 from support import has_device, require
 
+os.environ["OMP_WAIT_POLICY"] = "passive"  # PyTorch's idle threads would spin, and slow the other tests.
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=3000)
 settings.load_profile("seeded")

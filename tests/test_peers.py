@@ -39,9 +39,8 @@ def need(backend):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", LIBRARIES)
-def test_only_known_failures(project, backend, monkeypatch):
+def test_only_known_failures(project, backend):
     need(backend)
-    monkeypatch.setenv("OMP_WAIT_POLICY", "passive")  # Idle threads would spin, and slow the other tests.
     fewer = [] if os.environ.get("OPGAUGE_FULL") else FEWER.get(backend, [])
     report = project.run(
         "-b", backend, "--suite", "all", "--timeout", 300, "--seed", os.environ.get("OPGAUGE_SEED", 0), *fewer
