@@ -81,7 +81,6 @@ def example(request, project, monkeypatch):
     needs = request.param.needs
     require(importlib.util.find_spec(needs) or ctypes.util.find_library(needs), needs)
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setenv("OMP_WAIT_POLICY", "passive")  # Idle threads would spin, and slow the other tests.
     shutil.copytree(EXAMPLES / "libraries", project.path, dirs_exist_ok=True)
     return request.param
 
