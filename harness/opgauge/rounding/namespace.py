@@ -9,7 +9,7 @@ import math
 import sys
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -98,7 +98,7 @@ class _Globals(dict[str, Any]):
 
     def __init__(self, function: types.FunctionType, namespace: Namespace) -> None:
         self.names = function.__globals__
-        self.builtins = function.__builtins__  # type: ignore[attr-defined]
+        self.builtins = cast(Any, function).__builtins__  # mypy forgets this attribute once it has a cache.
         self.namespace = namespace
         super().__init__({name: self.names.get(name) for name in ("__name__", "__package__", "__spec__")})
         self["__builtins__"] = {"__import__": self._imported}
