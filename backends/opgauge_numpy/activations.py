@@ -9,8 +9,8 @@ import math
 import numpy as np
 
 import opgauge
-from opgauge import Array, Reference
-from opgauge_numpy import FLUSH, formulas
+from opgauge import Array, DType, Precision, Reference
+from opgauge_numpy import FLUSH, formulas, rounding_to
 
 _EXP_ENDS = 104  # e^−104 rounds to 0
 _SIGMOID_ENDS = 18  # sigmoid(18) rounds to 1
@@ -47,6 +47,19 @@ def silu(x: Array) -> Reference:
     """The sigmoid's limit and one product. The sigmoid may be flushed before that, while it isn't 0 anyway."""
     gate = sigmoid(x)
     return _gated(x, gate.value, gate.slack + gate.value, FLUSH * np.clip(-x, 0, _EXP_ENDS))
+
+
+@opgauge.formulas(accurate=formulas.swiglu, fast=formulas.swiglu_by_tanh)
+def swiglu(gate: Array, up: Array, *, dtype: DType, precision: Precision) -> Reference:
+    """SiLU's limit and one product, in either order, where what comes first may be flushed.
+
+    At `standard`, SiLU may be rounded to a 16-bit input's type before that, as PyTorch's two steps round it.
+    """
+    first = silu(gate)
+    size = np.abs(first.value)
+    slack = (np.asarray(first.slack) + size + FLUSH) * np.abs(up) + FLUSH * np.abs(gate)
+    leeway = rounding_to(dtype, size) * np.abs(up) if "standard" in precision and dtype.itemsize == 2 else None
+    return Reference(first.value * up, slack, alternative=gate / (1 + np.exp(-gate)) * up, leeway=leeway)
 
 
 @opgauge.formulas(accurate=formulas.gelu, standard=formulas.gelu_as_defined)

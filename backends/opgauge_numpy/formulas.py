@@ -38,6 +38,14 @@ def silu_by_tanh(x: Array) -> Array:
     return x * sigmoid_by_tanh(x)
 
 
+def swiglu(gate: Array, up: Array) -> Array:
+    return silu(gate) * up
+
+
+def swiglu_by_tanh(gate: Array, up: Array) -> Array:
+    return silu_by_tanh(gate) * up
+
+
 def gelu(x: Array, *, approximate: str) -> Array:
     from scipy.special import erfc
 
@@ -116,6 +124,11 @@ def rms_norm(x: Array, scale: Array, *, epsilon: float, dtype: DType) -> Array:
     """As ONNX has it, with a rounding to the input's type before the scale."""
     normalized = x / np.sqrt(np.square(x).mean(-1, keepdims=True) + epsilon)
     return np.asarray(normalized.astype(dtype).astype(np.float64) * scale)
+
+
+def add_rms_norm(x: Array, residual: Array, scale: Array, *, epsilon: float) -> tuple[Array, Array]:
+    total = x + residual
+    return total / np.sqrt(np.square(total).mean(-1, keepdims=True) + epsilon) * scale, total
 
 
 def matmul(a: Array, b: Array) -> Array:

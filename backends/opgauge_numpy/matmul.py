@@ -1,4 +1,4 @@
-"""The matrix product."""
+"""The matrix product, plain and with scales."""
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from opgauge_numpy import FLUSH, formulas
 
 _WORTH_BLAS = 1 << 17  # multiply-adds
 _THIN = 8  # With fewer rows or columns, checking a product costs more than computing it.
+_SCALED_BLOCK = 128
 _RANDOM = np.random.default_rng(0).uniform(1, 2, (4099,))
 
 
@@ -17,6 +18,34 @@ def matmul(a: Array, b: Array) -> Reference:
     k = a.shape[-1]
     y, magnitude = product_and_magnitude(a, b)
     return Reference(y, (k + 1) * magnitude + 2 * k * FLUSH)
+
+
+def _with_scales(a: Array, b: Array, scale_a: Array, scale_b: Array, scaling: str) -> tuple[Array, Array]:
+    if scaling == "block":
+        scale_a = scale_a[:, np.arange(a.shape[1]) // _SCALED_BLOCK]
+        scale_b = scale_b[np.arange(b.shape[0]) // _SCALED_BLOCK][:, np.arange(b.shape[1]) // _SCALED_BLOCK]
+    return a * scale_a, b * scale_b
+
+
+def _scaled_afterwards(a: Array, b: Array, scale_a: Array, scale_b: Array, *, scaling: str, out_dtype: str) -> Array:
+    """The float8 operands fit every matrix unit as they are, so no level rounds them."""
+    if scaling != "block":
+        return np.asarray((a @ b) * scale_a * scale_b)
+    scale_b = scale_b[:, np.arange(b.shape[1]) // _SCALED_BLOCK]
+    blocks = [slice(start, start + _SCALED_BLOCK) for start in range(0, max(len(b), 1), _SCALED_BLOCK)]
+    return np.asarray(sum((a[:, k] @ b[k]) * scale_a[:, i, None] * scale_b[i] for i, k in enumerate(blocks)))
+
+
+def _scaled_first(a: Array, b: Array, scale_a: Array, scale_b: Array, *, scaling: str, out_dtype: str) -> Array:
+    return formulas.matmul(*_with_scales(a, b, scale_a, scale_b, scaling))
+
+
+@opgauge.formulas(accurate=_scaled_afterwards, also=_scaled_first)
+def scaled_matmul(a: Array, b: Array, scale_a: Array, scale_b: Array, *, scaling: str, out_dtype: str) -> Reference:
+    """As `matmul`, with a rounding for each scale and one for their product."""
+    k = a.shape[-1]
+    y, magnitude = product_and_magnitude(*_with_scales(a, b, scale_a, scale_b, scaling))
+    return Reference(y, (k + 4) * magnitude + 2 * k * FLUSH)
 
 
 def product_and_magnitude(a: Array, b: Array) -> tuple[Array, Array]:

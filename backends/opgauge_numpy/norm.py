@@ -3,8 +3,8 @@
 import numpy as np
 
 import opgauge
-from opgauge import Array, DType, Reference, float_format
-from opgauge_numpy import FLUSH, U, formulas
+from opgauge import Array, DType, Reference, float_format, round_to
+from opgauge_numpy import FLUSH, U, formulas, rounding_to
 
 
 @opgauge.formulas(accurate=formulas.l2_normalize)
@@ -57,19 +57,46 @@ def layer_norm(
 
 @opgauge.formulas(accurate=formulas.rms_norm)
 def rms_norm(x: Array, scale: Array, *, epsilon: float, dtype: DType) -> Reference:
-    """As `l2_normalize`, with 1 more for the mean's division under the root, and 1 for the scale.
-
-    ONNX rounds to the input's type before it scales, so a 16-bit result may carry one such rounding more. Where the
-    scale is a power of two and the value is normal both before and after it, scaling is exact. That rounding is then
-    the last one, and is not allowed twice.
-    """
+    """As `l2_normalize`, with 1 more for the mean's division under the root, and 1 for the scale."""
     n = x.shape[-1]
-    normalized = x / np.sqrt(np.square(x).sum(axis=-1, keepdims=True) / n + epsilon)
+    normalized = x / _root_mean_square(x, epsilon)
     size = np.abs(normalized)
-    slack = (n / 2 + 10) * size + FLUSH
-    if dtype.itemsize == 2:
-        format = float_format(dtype)
-        stays_normal = size * np.minimum(np.abs(scale), 1) >= format.smallest_normal
-        is_last = (np.abs(np.frexp(scale)[0]) == 0.5) & stays_normal
-        slack += np.where(is_last, 0, np.maximum(size, format.smallest_normal) * format.unit_roundoff / U)
+    slack = (n / 2 + 10) * size + FLUSH + _rounding_before_scale(size, scale, dtype) / U
     return Reference(normalized * scale, slack * np.abs(scale))
+
+
+@opgauge.formulas(accurate=formulas.add_rms_norm)
+def add_rms_norm(x: Array, residual: Array, scale: Array, *, epsilon: float, dtype: DType) -> tuple[Reference, Array]:
+    """As `rms_norm` of the total, with 2 more for its rounding in float32.
+
+    A 16-bit kernel may take the total before or after it is rounded, both in the norm and in what it divides.
+    """
+    total = x + residual
+    root = _root_mean_square(total, epsilon)
+    normalized = total / root
+    size = np.abs(normalized)
+    slack = (x.shape[-1] / 2 + 12) * size + FLUSH * (1 + 1 / root)
+    leeway = None
+    if dtype.itemsize == 2:
+        rounded = round_to(total, dtype).astype(np.float64)
+        rounded_root = _root_mean_square(rounded, epsilon)
+        moved = np.abs(rounded - total) / root + np.abs(rounded / root - rounded / rounded_root)
+        leeway = (moved + _rounding_before_scale(size + moved, scale, dtype)) * np.abs(scale)
+    return Reference(normalized * scale, slack * np.abs(scale), leeway=leeway), total
+
+
+def _root_mean_square(x: Array, epsilon: float) -> Array:
+    return np.asarray(np.sqrt(np.square(x).sum(axis=-1, keepdims=True) / x.shape[-1] + epsilon))
+
+
+def _rounding_before_scale(size: Array, scale: Array, dtype: DType) -> Array | float:
+    """ONNX rounds to the input's type before it scales, so a 16-bit result may carry one such rounding more.
+
+    Where the scale is a power of two and the value is normal both before and after it, scaling is exact. That rounding
+    is then the last one, and is not allowed twice.
+    """
+    if dtype.itemsize != 2:
+        return 0
+    stays_normal = size * np.minimum(np.abs(scale), 1) >= float_format(dtype).smallest_normal
+    is_last = (np.abs(np.frexp(scale)[0]) == 0.5) & stays_normal
+    return np.where(is_last, 0, rounding_to(dtype, size))

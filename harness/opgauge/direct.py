@@ -48,7 +48,7 @@ def as_function(backend: Backend, op: Operation) -> Callable[..., Any]:
     contracts = contracts_of(backend, op)
 
     def prepare(inputs: Inputs, given: dict[str, Any], out: Sequence[Array] | None) -> _Prepared:
-        attributes = op.complete(given)
+        attributes = op.complete(given, inputs)
         gives_all = all(contract.outputs is None for contract in contracts)
         every = op.validate(inputs, attributes, out if gives_all else None)
         contract = contract_for(op, contracts, inputs, attributes)

@@ -171,7 +171,7 @@ def _on_combination(op: Operation, dtypes: str, combination: Combination) -> Mut
 
 def _wrong_only_when(op: Operation, title: str, is_wrong: Callable[[Scope], bool], advice: str) -> Mutant:
     def behave(call: Call) -> Sequence[Array]:
-        return _spoil(call.right()) if is_wrong(op.bind(layouts_of(call.inputs), call.attributes)) else call.right()
+        return _spoil(call) if is_wrong(op.bind(layouts_of(call.inputs), call.attributes)) else call.right()
 
     return Mutant(title, behave, advice, shows_in=lambda case: not case.refused and is_wrong(case.scope(op)))
 
@@ -224,8 +224,12 @@ def _flip_bits(array: Array, bits: int) -> Array:
     return np.asarray(array.view(f"u{array.itemsize}") ^ bits).view(array.dtype)
 
 
-def _spoil(outputs: list[Array]) -> list[Array]:
-    """One element, the last, is far off."""
+def _spoil(call: Call) -> list[Array]:
+    """One element, the last, is far off. Where a check leaves the choice of codes to the kernel, a whole row is."""
+    outputs = call.right()
+    if call.op.outputs[0].tolerance.check and outputs[0].dtype == np.uint8:
+        np.atleast_2d(outputs[0])[..., -1:, :] ^= 0x55
+        return outputs
     last = outputs[0].reshape(-1)[-1:]
     last[...] = (
         2 * last + np.copysign(1, last) if is_float(last.dtype) else _flip_bits(last, 1 if last.dtype == bool else 4)
@@ -256,7 +260,7 @@ def _nan_lost(call: Call) -> Sequence[Array]:
 
 def _zero_is_nan(call: Call) -> Sequence[Array]:
     has_zeros = any(a is not None and is_float(a.dtype) and 4 * np.count_nonzero(a == 0) > a.size for a in call.inputs)
-    return _spoil(call.right()) if has_zeros else call.right()
+    return _spoil(call) if has_zeros else call.right()
 
 
 def _tiny_is_zero(call: Call) -> Sequence[Array]:
@@ -304,7 +308,7 @@ def _input_ignored(index: int, call: Call) -> Sequence[Array]:
 
 
 def _input_required(index: int, call: Call) -> Sequence[Array]:
-    return _spoil(call.right()) if call.inputs[index] is None else call.right()
+    return _spoil(call) if call.inputs[index] is None else call.right()
 
 
 def _accepts(rule: str, call: Call) -> Sequence[Array]:

@@ -53,6 +53,12 @@ def normal(rng: Generator, shape: Shape, dtype: DType, *, mean: float = 0, std: 
 
 
 @_distribution
+def heavy_tailed(rng: Generator, shape: Shape, dtype: DType, *, degrees: float = 5, scale: float = 1) -> Array:
+    """Student's t with so many `degrees` of freedom, cut off at ±32, times `scale`: the outliers of weights."""
+    return scale * np.clip(rng.standard_t(degrees, shape), -32, 32)
+
+
+@_distribution
 def uniform(rng: Generator, shape: Shape, dtype: DType, *, low: float = 0, high: float = 1) -> Array:
     """Independent and even between `low` and `high`."""
     return rng.uniform(low, high, shape)
@@ -158,15 +164,16 @@ def indices(rng: Generator, shape: Shape, dtype: DType, *, below: float) -> Arra
 
 
 @_distribution
-def blocks(rng: Generator, shape: Shape, dtype: DType, format: str, *, scale: float = 0.05) -> Array:
-    """Packed blocks with random codes, and scales that are Gaussian times `scale`. The default for `blocks`."""
+def blocks(rng: Generator, shape: Shape, dtype: DType, format: str, *, scale: float = 0.05, bits: float = 0) -> Array:
+    """The default for `blocks`: random codes, and Gaussian scales times `scale` and from 2^−bits to 2^bits."""
     record = BLOCK_FORMATS[format].record
     if shape[-1] % record.itemsize:  # Such rows are for a refusal.
         return codes(rng, shape, dtype)
     records = codes(rng, (math.prod(shape),), dtype).view(record)
     for name in record.names or ():
         if is_float((field := records[name]).dtype):
-            scales = within_range(rng.normal(0, scale, field.shape), field.dtype)
+            spread = np.exp2(rng.uniform(-bits, bits, field.shape)) if bits else 1
+            scales = within_range(rng.normal(0, scale, field.shape) * spread, field.dtype)
             field[...] = round_to(np.abs(scales) if name.startswith("unsigned") else scales, field.dtype)
     return records.view(dtype).reshape(shape)
 

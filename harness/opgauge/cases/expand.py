@@ -77,6 +77,10 @@ def benchmarks_of(op: Operation) -> list[Case]:
     )
 
 
+def read_group(op: Operation, name: str) -> CaseGroup:
+    return _expander(op).groups.read(op.document.mapping()["cases"].named()[name])
+
+
 def sweeps_of(op: Operation, settings: Mapping[str, Node]) -> list[Case]:
     """A case for each dtype and enumerated value, if the operation maps one array to another of its shape.
 
@@ -158,7 +162,7 @@ class _Expander:
             dtype=dtype,
             place=group.node.place,
             refusal=group.refusal,
-            gates=_gates_for(group, dtype),
+            gates=_gates_for(group, [dtype, *attributes.values()]),
             sample=group.sample,
             varied=tuple(name for name in labels if name in attributes and not group.refusal),
         )
@@ -264,9 +268,10 @@ def _draw(tensor: Input, scope: Mapping[str, Any]) -> Draw | None:
     return Draw(Layout(shape, dtype), distribution, parameters, nonnegative)
 
 
-def _gates_for(group: CaseGroup, dtype: str) -> Gates:
+def _gates_for(group: CaseGroup, keys: Collection[Any]) -> Gates:
+    """A limit is listed under a dtype, or under an attribute's value, which then comes first."""
     limits = {
-        output: {gate: values[dtype] for gate, values in gates.items() if dtype in values}
+        output: {gate: values[key] for key in keys for gate, values in gates.items() if key in values}
         for output, gates in group.gates.items()
     }
     return {output: gates for output, gates in limits.items() if gates}

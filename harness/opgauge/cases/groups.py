@@ -12,7 +12,7 @@ from opgauge.spec.grammar import Expression, expression, integer
 from opgauge.spec.model import Operation, PerDType
 from opgauge.spec.reader import read_per_dtype
 
-GATES = ("min_snr_bits", "max_weighted_l1", "max_sign_flips", "max_rounded_to_zero")
+GATES = ("min_snr_bits", "max_relative_l2", "max_weighted_l1", "max_sign_flips", "max_rounded_to_zero")
 _DEFAULT_SIZE = 5
 _FEW_MULTIPLES = 9
 _GROUP_KEYS = ("why", "use", "along", "into", "turns", "where", "gates", "suite", "sample")
@@ -76,8 +76,9 @@ class GroupReader:
             known = [*reader.sizes, *reader.derived, *reader.dims, *op.attributes, *op.dtypes]
             group.where = expression(fields["where"], known)
         if "gates" in fields:
+            words = [value for a in op.attributes.values() if a.type_text == "str" for value in a.values]
             group.gates = {
-                output: {gate: read_per_dtype(n, op.case_dtypes) for gate, n in gates.fields((), GATES).items()}
+                output: {gate: read_per_dtype(n, op.case_dtypes, words) for gate, n in gates.fields((), GATES).items()}
                 for output, gates in fields["gates"].fields((), [output.name for output in op.outputs]).items()
             }
         if "sample" in fields:

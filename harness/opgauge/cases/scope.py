@@ -27,11 +27,12 @@ class _Scope(dict[str, Any]):
 
     def __init__(self, op: Operation, settings: Mapping[str, Any]) -> None:
         self.op = op
-        self.written = {name: attribute.default for name, attribute in op.attributes.items()} | dict(settings)
+        self.written: dict[str, Any] = {name: a.default_formula or a.default for name, a in op.attributes.items()}
+        self.written |= settings
         for name, size in op.sizes.items():
             if size.value:
                 self.written[name] = size.value
-            elif name not in settings and self.written[name] is not None:
+            elif name not in settings and isinstance(self.written[name], int):
                 self.written[name] = About(self.written[name])
         self.open: list[str] = []
 

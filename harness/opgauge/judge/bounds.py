@@ -4,7 +4,18 @@ import copy
 
 import numpy as np
 
-from opgauge.dtypes import FLOAT32, Array, DType, float_format, is_float, is_subnormal, round_to, ulp, working_format
+from opgauge.dtypes import (
+    DTYPES,
+    FLOAT32,
+    Array,
+    DType,
+    float_format,
+    is_float,
+    is_subnormal,
+    round_to,
+    ulp,
+    working_format,
+)
 from opgauge.judge.reference import Reference
 from opgauge.spec.model import Tolerance
 
@@ -16,7 +27,8 @@ class Bound:
 
     |got − reference| ≤ ulp·ulp(reference) + slack·(arithmetic + smallest normal) + atol + rtol·|reference| + added
 
-    `arithmetic` starts as the worst case that the reference derived, and `added` is what a precision level adds.
+    `arithmetic` starts as the worst case that the reference derived, and `added` is what a precision level adds. The
+    reference's `leeway` comes on top.
     """
 
     def __init__(self, reference: Reference, tolerance: Tolerance, dtype: DType, case_dtype: str) -> None:
@@ -24,6 +36,9 @@ class Bound:
             array = np.asarray(part, np.float64)
             return (array if array.shape == self.shape else np.broadcast_to(array, self.shape)).reshape(-1)
 
+        if reference.decoded is not None:
+            dtype = DTYPES["float64"]
+            tolerance = Tolerance(interval=True, gated=tolerance.gated)
         self.dtype = dtype
         self.shape = reference.value.shape
         self.tolerance = tolerance
@@ -38,6 +53,7 @@ class Bound:
         self.unit_roundoff = working_format(dtype).unit_roundoff
         self.has_worst_case = reference.slack is not None
         self.arithmetic: Array | float = self.unit_roundoff * flat(reference.slack) if self.has_worst_case else 0.0
+        self.leeway = None if reference.leeway is None else flat(reference.leeway)
         self.added: Array | None = None
         self._set_limits()
         if tolerance.interval:  # which always holds the reference itself
@@ -67,6 +83,8 @@ class Bound:
             unrounded = slack * self.arithmetic + (unrounded + slack * working_format(self.dtype).smallest_normal)
         if rtol := constants.get("rtol"):
             unrounded = unrounded + rtol * np.abs(self.value)
+        if self.leeway is not None:
+            unrounded = unrounded + self.leeway
         if self.added is not None:
             unrounded = unrounded + self.added
         self.unrounded = unrounded if np.ndim(unrounded) else np.full(self.value.shape, unrounded)

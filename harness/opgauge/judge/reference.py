@@ -24,6 +24,9 @@ class Reference:
     alternative: Array | None = None  # another value that is right, where a definition leaves the choice
     ignored: Array | None = None  # true at the positions that may hold anything
     context: Mapping[str, Array] = field(default_factory=dict)  # for the `check` function
+    leeway: Array | None = None  # an error that the definition itself allows, so that no noise takes its place
+    # From a check: what the kernel's codes stand for. These values are judged in their place, from `low` to `high`.
+    decoded: Array | None = None
 
 
 def widen(inputs: Inputs) -> list[Array | None]:
@@ -64,21 +67,25 @@ def as_references(function: Function, result: Any, op: Operation, layouts: Seque
         value = np.asarray(reference.value)
         if value.dtype.kind not in "biuf" and not is_float(value.dtype):
             raise function.place.error(f"{function} returned {type(item).__name__} for {output.name}, not numbers")
-        if value.shape != layout.shape:
+        is_decoded = reference.decoded is not None
+        wanted = layout.shape if reference.decoded is None else np.shape(reference.decoded)
+        if value.shape != wanted:
+            source = "its decoded values have" if is_decoded else "the spec says"
             raise function.place.error(
-                f"{function} gave {output.name} the shape {list(value.shape)}; the spec says {list(layout.shape)}"
+                f"{function} gave {output.name} the shape {list(value.shape)}; {source} {list(wanted)}"
             )
-        if output.tolerance.interval and (reference.low is None or reference.high is None):
+        if (output.tolerance.interval or is_decoded) and (reference.low is None or reference.high is None):
             raise function.place.error(f"{function} must give {output.name} a low and a high for its interval")
-        for name in ("slack", "residual", "low", "high", "alternative", "ignored"):
+        for name in ("slack", "residual", "low", "high", "alternative", "ignored", "leeway"):
             shape = np.shape(getattr(reference, name))
             if len(shape) > value.ndim or any(
                 a not in (1, b) for a, b in zip(shape[::-1], value.shape[::-1], strict=False)
             ):
                 raise function.place.error(f"{function} gave {output.name} a {name} of shape {list(shape)}")
         # Either would turn the bound inside out, and then anything would lie within it.
-        if reference.slack is not None and np.any(np.less(reference.slack, 0)):
-            raise function.place.error(f"{function} gave {output.name} a negative slack; is an abs() missing?")
+        for name in ("slack", "leeway"):
+            if (part := getattr(reference, name)) is not None and np.any(np.less(part, 0)):
+                raise function.place.error(f"{function} gave {output.name} a negative {name}; is an abs() missing?")
         if reference.low is not None and reference.high is not None and np.any(reference.low > reference.high):
             raise function.place.error(f"{function} gave {output.name} a low that is above its high")
         references.append(reference if value is reference.value else replace(reference, value=value))

@@ -104,11 +104,10 @@ class OutputJudge:
         references = self._checked(truth, outputs, precision)
         for i, (bound, got) in enumerate(zip(self._worst_cases(truth, references), outputs, strict=True)):
             if got is not None:
-                flat = (
-                    got.reshape(-1)
-                    if bound.ignored is None
-                    else np.where(bound.ignored, bound.rounded, got.reshape(-1))
-                )
+                decoded = references[i].decoded
+                flat = got.reshape(-1) if decoded is None else np.asarray(decoded, np.float64).reshape(-1)
+                if bound.ignored is not None:
+                    flat = np.where(bound.ignored, bound.rounded, flat)
                 comparison = Comparison.make(self.op.outputs[i], bound, flat)
                 # The noise is that of the reference, and says nothing of other values that a check puts in its place.
                 has_noise = bool(bound.constants) and (references[i] is truth.references[i] or not bound.has_worst_case)
@@ -147,11 +146,11 @@ class OutputJudge:
         bound, name = comparison.bound, comparison.output.name
         gates = self.gates.get(name, {}) if bound.tolerance.gated else {}
         score = comparison.score(gated=bool(gates))
-        if comparison.conforms and broken_gate(gates, score.stats, bound, comparison.got):
+        if comparison.conforms and broken_gate(gates, score, bound, comparison.got):
             if added := _added_noise(bound, self.truth.at(precision), precision):
                 reach = added.at(len(STAGES) - 1)[self.op.outputs.index(comparison.output)]
                 gates = loosened(gates, bound, reach.elements)
-            comparison = replace(comparison, objection=broken_gate(gates, score.stats, bound, comparison.got) or "")
+            comparison = replace(comparison, objection=broken_gate(gates, score, bound, comparison.got) or "")
         if comparison.conforms:
             return score, None
         return replace(score, map=evidence.error_map(comparison.shares, bound.shape)), comparison.fault()

@@ -4,17 +4,23 @@ import collections
 from collections.abc import Iterable, Iterator
 
 from opgauge.cases.automatic.coverage import coverage
-from opgauge.cases.expand import benchmarks_of, cases_of, study_of
+from opgauge.cases.expand import benchmarks_of, cases_of, read_group, study_of
 from opgauge.cases.families import label
 from opgauge.cases.selection import choose_cases
 from opgauge.spec.model import Attribute, Operation
 
 
 def signature(op: Operation) -> str:
-    keywords = [a.name if a.default is None else f"{a.name}={a.default!r}" for a in op.attributes.values()]
+    keywords = [*map(_keyword, op.attributes.values())]
     parameters = [*(tensor.name for tensor in op.inputs), *["*"] * bool(keywords), *keywords]
     results = ", ".join(output.name for output in op.outputs)
     return f"{op.name}({', '.join(parameters)}) -> {f'({results})' if len(op.outputs) > 1 else results}"
+
+
+def _keyword(attribute: Attribute) -> str:
+    if attribute.default_formula:
+        return f"{attribute.name}={attribute.default_formula}"
+    return attribute.name if attribute.default is None else f"{attribute.name}={attribute.default!r}"
 
 
 def render_datasheets(ops: Iterable[Operation]) -> str:
@@ -61,10 +67,11 @@ def _datasheet(op: Operation) -> Iterator[str]:
     rows = []
     for name, cases in groups.items():
         gates = {
-            f"{output} {gate} {limit:g} ({c.dtype})": 0
-            for c in cases
-            for output, limits in c.gates.items()
-            for gate, limit in limits.items()
+            f"{output} {gate} {limit:g} ({key})": 0
+            for output, by_gate in read_group(op, name).gates.items()
+            for gate, limits in by_gate.items()
+            for key, limit in limits.items()
+            if any(key in (case.dtype, *case.attributes.values()) for case in cases)
         }
         suite = "" if cases[0].suite == "default" else f" (suite `{cases[0].suite}`)"
         rows.append(

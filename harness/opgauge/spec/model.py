@@ -161,6 +161,7 @@ class Attribute:
     when: Expression | None  # it is passed only under this condition
     is_list: bool = False  # whether it is a tuple of values of its type
     length: int | None = None  # of a list, if that is fixed
+    default_formula: Expression | None = None  # in the place of `default`, if that follows from the inputs' sizes
 
     @property
     def type_text(self) -> str:
@@ -275,8 +276,11 @@ class Operation:
     def case_dtype(self, scope: Scope) -> str:
         return str(scope[next(iter(self.dtypes))]) if self.dtypes else self.inputs[0].dtype
 
-    def complete(self, given: Attributes) -> dict[str, Any]:
-        """Attributes as a kernel gets them: converted, with the defaults, without those that don't apply."""
+    def complete(self, given: Attributes, inputs: Inputs = ()) -> dict[str, Any]:
+        """Attributes as a kernel gets them: converted, with the defaults, without those that don't apply.
+
+        The inputs are needed only for a default that follows from their sizes.
+        """
         for name in given:
             if name not in self.attributes:
                 raise ValueError(unknown(f"attribute of {self.name}", name, self.attributes))
@@ -284,10 +288,20 @@ class Operation:
         for name, attribute in self.attributes.items():
             if attribute.when is None or attribute.when(values):
                 value = attribute.default if given.get(name) is None else given[name]
+                if value is None and attribute.default_formula:
+                    value = self._of_sizes(attribute.default_formula, inputs)
                 if value is None:
                     raise ValueError(f"{self.name} needs the attribute {name}")
                 values[name] = attribute.convert(value)
         return values
+
+    def _of_sizes(self, formula: Expression, inputs: Inputs) -> Any:
+        present = [(t, array) for t, array in zip(self.inputs, inputs, strict=False) if array is not None]
+        sizes = {str(entry): size for tensor, array in present for entry, size in tensor.match(np.shape(array))}
+        try:
+            return formula(sizes)
+        except SetupError as error:
+            raise ValueError(f"{self.name}: {error}") from None
 
     def bind(self, inputs: Sequence[Layout | None], attributes: Attributes) -> dict[str, Any]:
         """The value of every name in the spec for one call. ValueError if the inputs don't fit together."""

@@ -1,6 +1,7 @@
 """From a spec's YAML to an `Operation`. Every mistake is reported with its file and line."""
 
 import math
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -77,7 +78,7 @@ def read_spec(source: bytes, file: str) -> Operation:
     dtypes = {names.add(n, "dtype variable"): _dtypes(n) for n in _section(fields, "dtypes")}
     attributes: dict[str, Attribute] = {}
     for node in _section(fields, "attributes"):
-        attributes[names.add(node, "attribute")] = _attribute(node, attributes)
+        attributes[names.add(node, "attribute")] = _attribute(node, attributes, _size_names(fields))
     for node in _section(fields, "inputs"):
         names.add(node, "input")
         names.add_sizes(node.mapping().get("shape"))
@@ -162,7 +163,12 @@ def read_list(node: Node, length: int | None) -> list[Node]:
     return node.items()
 
 
-def _attribute(node: Node, earlier: Collection[str]) -> Attribute:
+def _size_names(fields: dict[str, Node]) -> list[str]:
+    shapes = filter(None, (node.mapping().get("shape") for node in _section(fields, "inputs")))
+    return [text for shape in shapes for item in shape.items() if (text := item.text("a size")).isidentifier()]
+
+
+def _attribute(node: Node, earlier: Collection[str], sizes: Collection[str]) -> Attribute:
     fields = node.fields(("type",), ("default", "values", "vary", "when", "length"))
     type = fields["type"].choice("type", ("int", "float", "bool", "str"))
     is_list = "length" in fields
@@ -174,12 +180,17 @@ def _attribute(node: Node, earlier: Collection[str]) -> Attribute:
     def values(key: str) -> tuple[Any, ...]:
         return tuple(map(value, fields[key].items())) if key in fields else ()
 
-    default = value(fields["default"]) if "default" in fields else None
+    is_number = type in ("int", "float") and not is_list and "values" not in fields
+    words = re.findall(r"\w+", fields["default"].text("a number")) if is_number and "default" in fields else []
+    formula = _condition(fields, "default", sizes) if any(word in sizes for word in words) else None
+    default = value(fields["default"]) if "default" in fields and not formula else None
     enumeration = values("values") or ((False, True) if type == "bool" and not is_list else ())
     if enumeration and default not in (None, *enumeration):
         raise fields["default"].error(unknown("value", str(default), map(str, enumeration)))
     when = _condition(fields, "when", earlier)
-    return Attribute(node.key, type, default, enumeration, values("vary"), when, is_list=is_list, length=length)
+    return Attribute(
+        node.key, type, default, enumeration, values("vary"), when, is_list, length=length, default_formula=formula
+    )
 
 
 def _sizes(fields: dict[str, Node], attributes: Mapping[str, Attribute], names: _Names) -> dict[str, Size]:
@@ -297,8 +308,8 @@ def _output(node: Node, op: Operation, names: _Names) -> Output:
     )
 
 
-def read_per_dtype(node: Node, dtypes: Sequence[str]) -> PerDType:
-    """One constant for all of `dtypes`, or a mapping from some of them to their own."""
+def read_per_dtype(node: Node, dtypes: Sequence[str], other_keys: Sequence[str] = ()) -> PerDType:
+    """One constant for all of `dtypes`, or a mapping from some of them, or of the other keys, to their own."""
 
     def constant(item: Node) -> float:
         if not 0 <= (value := number(item)) < math.inf:
@@ -306,7 +317,8 @@ def read_per_dtype(node: Node, dtypes: Sequence[str]) -> PerDType:
         return float(value)
 
     if isinstance(node.value, dict):
-        return {Node(key, n.place).choice("dtype", dtypes): constant(n) for key, n in node.value.items()}
+        keys = [*dtypes, *other_keys]
+        return {Node(key, n.place).choice("dtype", keys): constant(n) for key, n in node.value.items()}
     return dict.fromkeys(dtypes, constant(node))
 
 

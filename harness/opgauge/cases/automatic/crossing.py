@@ -1,5 +1,6 @@
 """Combinations of size classes, and cases that enter them all."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,9 +19,15 @@ _CHEAP_VOLUME = 1 << 19  # and where all sizes multiply to no more than this
 
 
 def combinations(axes: Sequence[Axis]) -> Iterator[Combination]:
-    for some in itertools.combinations(axes, min(len(axes), STRENGTH)) if axes else ():
-        for classes in itertools.product(CLASSES, repeat=len(some)):
-            yield tuple(zip(some, classes, strict=True))
+    """Of the classes that each size has a member in, whatever the other sizes are."""
+    options = [[(axis, each) for each in _possible_classes(axis)] for axis in axes]
+    for some in itertools.combinations(options, min(len(axes), STRENGTH)) if axes else ():
+        yield from itertools.product(*some)
+
+
+@functools.lru_cache(maxsize=256)
+def _possible_classes(axis: Axis) -> list[SizeClass]:
+    return [each for each in CLASSES if each.members_within(axis.widest)]
 
 
 def describe(combination: Combination) -> str:
@@ -98,11 +105,11 @@ def _filled(
 
     def gain(axis: Axis, size_class: SizeClass) -> int:
         row = [(a, classes.get(a, size_class)) for a in axes if a in classes or a is axis]
-        return sum(each in waiting for each in itertools.combinations(row, STRENGTH))
+        return sum(map(waiting.__contains__, itertools.combinations(row, STRENGTH)))
 
     for axis in axes:
         if axis not in classes:
             room = _CHEAP_VOLUME / math.prod(each.members[0] for each in classes.values())
-            options = [c for c in CLASSES if c.members[0] <= room and c.members_within(axis.widest)]
+            options = [each for each in _possible_classes(axis) if each.members[0] <= room]
             classes[axis] = max(options, key=lambda option: gain(axis, option), default=ONE)
     return classes

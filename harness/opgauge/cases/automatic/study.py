@@ -3,6 +3,7 @@
 A spec that declares nothing about a size may still rely on what its cases give it, so automatic cases stay within that.
 """
 
+import functools
 import math
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -48,7 +49,7 @@ class Axis:
     def is_held(self) -> bool:
         return not self.declared and self.shown.low == self.shown.high
 
-    @property
+    @functools.cached_property
     def widest(self) -> Limits:
         """Its limits, without the rules that depend on other sizes."""
         if not (size := self.declared):

@@ -1,0 +1,168 @@
+format: 1
+op: attention
+summary: >
+  y = softmax(scores)·v, as ONNX's Attention and FlashAttention have it. Query head i uses the keys of head i // (h / g).
+  A score is scale·q·k, then softcap·tanh(score / softcap) unless `softcap` is 0, then plus the mask. Under `top_left`,
+  query i sees the keys up to i, and under `bottom_right` those up to i + n − m. With either, a `window` other than 0
+  hides all but that many positions at the end of this range. A query that sees no key gives 0.
+reference: opgauge_numpy.attention:attention
+replaceable: true
+
+dtypes: {T: [float32, float16, bfloat16]}
+sizes:
+  b: {max: 3}
+  g: {min: 1, max: 3}
+  h: {multiple_of: g, max: 7}
+  d: {min: 1, max: 256}
+  e: {max: 256}
+  mask_b: {one_of: [b, 1]}
+  mask_h: {one_of: [h, 1]}
+inputs:
+  q:    {dtype: T, shape: [b, h, m, d]}
+  k:    {dtype: T, shape: [b, g, n, d]}
+  v:    {dtype: T, shape: [b, g, n, e]}
+  mask: {dtype: T, shape: [mask_b, mask_h, m, n], optional: true}
+attributes:
+  scale:   {type: float, default: d ** -0.5, vary: [1, 0.02]}
+  causal:  {type: str, values: [none, top_left, bottom_right], default: none}
+  window:  {type: int, default: 0, vary: [1, 4]}
+  softcap: {type: float, default: 0, vary: [1.5, 30]}
+outputs:
+  y: {dtype: T, shape: [b, h, m, e], tolerance: {ulp: 0.5, slack: 1}}
+refusals:
+  negative: {invalid: window < 0 or softcap < 0, why: Neither the window nor the cap may be negative.}
+
+defaults: {b: 2, g: 2, h: 4, m: 5, n: 19, d: 16, e: d, mask: absent}
+cases:
+  tails: {along: [n, m], b: 1, turns: causal}
+  head_tails: {use: tails, along: [d, e], b: 1, turns: causal}
+  decode_tails: {use: tails, along: n, m: 1, d: 64, causal: [none, bottom_right], turns: causal}
+  thresholds: {along: [n, m], into: v, b: 1, g: 1, h: 1, m: 2, n: 3, d: 8, turns: causal}
+  empty: {along: [b, m], turns: causal}
+  hard_data: {into: v, n: [5, 300], turns: [n, causal]}
+  one_nan: {causal: none}
+  each_parameter: {m: 11, where: window == 0 or causal != 'none'}
+  heads:
+    why: Real models have groups of 1, 3, 6, 7 or 16 heads, and a kernel that packs a group into a tile may divide it wrongly.
+    each:
+      - {h: 1, g: 1}
+      - {h: 9, g: 3}
+      - {h: 12, g: 2}
+      - {h: 28, g: 4}
+      - {h: 32, g: 8}
+      - {h: 32, g: 2}
+      - {h: 71, g: 1}
+      - {h: 64, g: 64}
+      - {h: 128, g: 8}
+      - {b: 67, h: 2, g: 1}
+    m: [1, 7]
+    turns: causal
+  head_sizes:
+    why: Libraries have a kernel for each head size that models use, and some models have narrower values than keys.
+    b: 1
+    g: 1
+    h: 2
+    n: 131
+    each: [{d: 40}, {d: 64}, {d: 80}, {d: 96}, {d: 112}, {d: 128}, {d: 256}, {d: 192, e: 128}, {d: 576, e: 512}]
+    m: [1, 67]
+    turns: causal
+  corners:
+    why: The two corners differ where m ≠ n. Under `bottom_right`, the first m − n queries see nothing.
+    b: 1
+    g: 1
+    h: 2
+    d: 64
+    causal: [top_left, bottom_right]
+    each: [{m: 1, n: 70}, {m: 2, n: 65}, {m: 70, n: 3}, {m: 64, n: 192}, {m: 192, n: 64}, {m: 131, n: 131}, {m: 256, n: 256}, {m: 67, n: 531}]
+  windows:
+    why: A window may end inside a tile or at its edge, hide whole tiles, or be longer than the keys.
+    b: 1
+    g: 1
+    h: 2
+    causal: [top_left, bottom_right]
+    each:
+      - {m: 1, n: 300, window: [1, 64, 299]}
+      - {m: 67, n: 131, window: [1, 17, 64, 130, 131, 4096]}
+      - {m: 256, n: 256, window: [63, 64, 65, 128]}
+      - {m: 37, n: 5, window: [2, 9], causal: bottom_right}
+      - {m: 5, n: 19, window: [20, 2147483647]}
+  masks:
+    why: A mask may be shared by all heads, all sequences, or both.
+    mask: normal
+    each: [{mask_b: [b, 1], mask_h: [h, 1], m: [1, 5]}, {b: 1, m: 64, n: 128, mask_h: [h, 1]}, {b: 1, m: 67, n: 131}]
+    turns: causal
+  masked:
+    why: >
+      Masks hide keys with −∞, −10,000 or the type's lowest number. Where the first tiles are all hidden, a running maximum
+      that is still −∞ makes NaN.
+    g: 1
+    h: 2
+    each: [{n: 3}, {n: 1031}, {b: 1, m: 64, n: 256}]
+    mask: {opgauge_numpy.attention_inputs:mask: {fill: [-inf, -1e4, -1e39]}}
+    causal: none
+  hidden_rows:
+    why: A query whose keys are all hidden, by the mask alone or with the causal rule, gives 0.
+    each: [{n: 3}, {m: 1, n: 600}, {b: 1, m: 64, n: 128}]
+    mask: {opgauge_numpy.attention_inputs:mask: {fill: -inf, hidden_rows: 0.3}}
+  together:
+    why: The cap comes after the scale and before the mask, and no key that is hidden may come back through it.
+    softcap: [2, 50]
+    q: {normal: {std: 8}}
+    each:
+      - {mask: normal, causal: none}
+      - {mask: {opgauge_numpy.attention_inputs:mask: {fill: -inf}}, causal: none}
+      - {mask: normal, causal: bottom_right, window: 7}
+      - {b: 1, m: 64, n: 128, causal: top_left}
+      - {m: 1, n: 300, causal: none}
+  scores:
+    why: >
+      Scores that are all large overflow without their maximum, and lose their differences in 16 bits. Scores that are all
+      far below 0 vanish under a maximum that starts from 0, and lose to a hidden key that is only lowered.
+    g: 1
+    h: 2
+    d: 64
+    each:
+      - {q: {normal: {std: 8}}}
+      - {q: {normal: {mean: 2}}, k: {normal: {mean: [16, -16]}}}
+      - {q: {normal: {zero_rows: true}}}
+      - {q: tiny}
+      - {q: {normal: {mean: 1}}, k: {ramp: {start: [-4, 40], stop: 20}}}
+      - {mask: {normal: {mean: -3e4}}}
+    m: [1, 17]
+    n: [19, 192]
+    turns: causal
+  large_dots:
+    why: Before it is scaled, q·k may be too large for float16.
+    d: 64
+    q: {normal: {mean: 40}}
+    k: {normal: {mean: 40}}
+    scale: 0.002
+    turns: causal
+  long:
+    why: A long cache is split between threads, and the bound would hide narrow sums over it.
+    b: 1
+    g: 1
+    h: 4
+    m: 1
+    n: [4099, 8192]
+    d: 64
+    causal: none
+    v: {normal: {mean: 1}}
+    gates: {y: {min_snr_bits: {float32: 18, float16: 11.5, bfloat16: 8.5}}}
+  prefill:
+    why: Threads and skipped tiles start only where all sizes are large.
+    b: 1
+    g: 1
+    h: 2
+    each: [{m: 515, n: 515, d: 64}, {m: 128, n: 1024, d: 128}]
+    turns: causal
+  no_keys: {n: 0, suite: extreme}
+  extreme: {use: extreme_data, into: v, causal: none, suite: extreme}
+
+automatic: {max_work: 2**23}
+
+flops: 2 * b * h * m * n * (d + e) / (1 + (causal != 'none' and m == n))
+benchmarks:
+  prefill: {b: 1, h: 8, g: 2, m: 768, n: 768, d: 128, causal: top_left}
+  no_mask: {b: 1, h: 12, g: 12, m: 577, n: 577, d: 64, causal: none}
+  decode: {b: 1, h: 28, g: 4, m: 1, n: 4096, d: 128, causal: none}

@@ -1,0 +1,61 @@
+format: 1
+op: quantized_matmul
+summary: >
+  y = x·wᵀ, where each row of w is packed in blocks, in GGUF's layouts. Sums are at least float32. A kernel that rounds x to
+  8 bits, as ggml does, conforms at the level `int8`.
+reference: opgauge_numpy.blocks:quantized_matmul
+replaceable: true
+
+dtypes: {T: [float32, float16, bfloat16]}
+attributes:
+  format: {type: str, values: [q8_0, q4_0, q4_k, q6_k, mxfp4, nvfp4]}
+sizes:
+  k: {multiple_of: block_size(format)}
+  bytes: {value: k // block_size(format) * block_bytes(format)}
+inputs:
+  x:      {dtype: T, shape: [m, k]}
+  blocks: {dtype: uint8, shape: [n, bytes], blocks: format}
+outputs:
+  y: {dtype: T, shape: [m, n], tolerance: {ulp: 0.5, slack: 1}}
+
+defaults: {m: 3, n: 11, k: 2 * block_size(format)}
+cases:
+  tails: {along: [m, n], k: block_size(format), turns: format}
+  block_counts:
+    why: Kernels take two or four blocks at a time, and keep two or three tiles of k in flight.
+    k: [block_size(format), 3 * block_size(format), 5 * block_size(format), 6 * block_size(format), 12 * block_size(format)]
+    each: [{m: 1, n: 16}, {m: 5, n: 11}]
+  tiles:
+    why: Each format has a kernel for one row, one for a few, and one for whole tiles, often with k of exactly three.
+    each: [{m: 1, n: 67, k: 768}, {m: 8, n: 32, k: 768}, {m: 64, n: 64, k: "3 * max(128, block_size(format))"}, {m: 35, n: 67, k: 768}]
+  thresholds: {along: [m, n, k], m: 1, n: 2, k: block_size(format), T: float32, where: "max(m, n) * k < 2**22", turns: format}
+  empty: {along: [m, n], turns: format}
+  hard_data: {turns: format}
+  one_nan: {turns: format}
+  hard_blocks:
+    why: A block of x may be all zeros, or so small that the reciprocal of its scale overflows. A weight's scale may be subnormal.
+    each:
+      - {x: {normal: {zero_rows: true}}}
+      - {x: {normal: {std: 1e-36}}, T: [float32, bfloat16]}
+      - {x: {normal: {mean: 4}}}
+      - {blocks: {blocks: {zero_rows: true}}}
+      - {blocks: {blocks: {scale: 1e-6}}}
+      - {blocks: {blocks: {scale: 0.002, bits: 6}}}
+  one_weight:
+    why: Where x picks one weight, no other error can hide a wrong code, such as the lowest.
+    m: 64
+    n: 32
+    k: block_size(format)
+    x: one_hot
+  long:
+    why: The bound grows with k, and would hide narrow sums.
+    m: 8
+    n: 32
+    k: 4096 + block_size(format)
+    T: float32
+    gates: {y: {min_snr_bits: 17.5}}
+
+flops: 2 * m * k * n
+benchmarks:
+  decode: {m: 1, k: 4096, n: 4096, T: float32, sample: {n: 64}}
+  prefill: {m: 96, k: 4096, n: 1024, T: float32, sample: {m: 4}}
