@@ -13,6 +13,7 @@ import pytest
 import opgauge
 from opgauge.run.catalog import Catalog
 from opgauge_iree.gpu.discovery import find_device
+from opgauge_iree.kernels import PLANNERS
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
@@ -71,6 +72,11 @@ def build_library(project, source, library):
 
 def operations():
     return Catalog.load().operations
+
+
+def iree_operations():
+    """Those that our own kernels have."""
+    return [op for op in operations().values() if op.name in PLANNERS]
 
 
 def statuses(report):

@@ -5,8 +5,8 @@ import pytest
 from support import COSTLY_GROUPS, conforms
 
 
-# The costly groups run in test_installs.py, with the rest of the default suite.
-@pytest.mark.opgauge(backend=["numpy", "iree-cpu"], k=f"not ({COSTLY_GROUPS})")
+# The costly groups and the references run in test_installs.py, with the rest of the default suite.
+@pytest.mark.opgauge(backend="iree-cpu", k=f"not ({COSTLY_GROUPS})")
 def test_default_suite(opgauge_case):
     result = opgauge_case.run()
     assert conforms(result.case, result.status), result.reason

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from opgauge.cases.selection import choose_cases, keyword_filter
-from support import EXAMPLES, ROOT, assert_all_conform, operations, require, statuses
+from support import EXAMPLES, ROOT, assert_all_conform, iree_operations, operations, require, statuses
 from test_targets import DEFAULT_CASES, EMULATED, has_vulkan
 
 pytestmark = pytest.mark.slow
@@ -41,7 +41,8 @@ def test_the_main_job_from_a_wheel(project, clean):
     words = [clean / "bin/opgauge", "run", "--html", "r.html", "--json", "r.json"]
     done = subprocess.run(words, cwd=project.path, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert_all_conform(project.read_json("r.json"), 2 * DEFAULT_CASES)
+    own = [case for case in choose_cases(operations().values()) if not case.is_automatic]
+    assert_all_conform(project.read_json("r.json"), DEFAULT_CASES + len(own))
     assert "install opgauge with its extra [torch]" in project.command(
         "run", "-b", "torch", python=clean / "bin/python", status=2
     )
@@ -73,7 +74,7 @@ def test_bundles_run_from_a_git_install_without_the_compiler(project):
 
     project.command("compile", "-b", "iree-cpu", "-o", "cpu.bundle")
     report = project.run("-b", "iree-cpu:bundle=cpu.bundle", "-k", EMULATED, python=python)
-    assert_all_conform(report, sum(keyword_filter(EMULATED)(case.id) for case in choose_cases(operations().values())))
+    assert_all_conform(report, sum(keyword_filter(EMULATED)(case.id) for case in choose_cases(iree_operations())))
     call = (
         "import opgauge, numpy; print(opgauge.kernel('iree-cpu:bundle=cpu.bundle', 'compensated_sum')(numpy.ones(9)))"
     )

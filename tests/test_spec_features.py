@@ -7,12 +7,14 @@ import subprocess
 import numpy as np
 import pytest
 
+import opgauge
 from opgauge import BLOCK_FORMATS, DTYPES, SetupError, round_to
 from opgauge.cases.distributions import DISTRIBUTIONS
 from opgauge.cases.expand import cases_of, changed
 from opgauge.cluster import shipping
+from opgauge.judge.verdict import OutputJudge
 from opgauge.spec.reader import read_spec
-from support import REFERENCE, ROOT, SPEC, require, statuses, with_halve
+from support import REFERENCE, ROOT, SPEC, operations, require, statuses, with_halve
 
 SPECS = ROOT / "tests" / "data" / "specs"
 NARROW = ["float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu", "float4_e2m1fn"]
@@ -317,3 +319,56 @@ def test_a_c_kernel_gets_a_list_whole_or_by_entry(project):
     entry = "{symbol: halve, dtype: float32, arguments: [x, y, int rows * n, 'int by[0]', 'long[] by']}"
     project.write("k.yaml", f"format: 1\nlibrary: ./k.so\nkernels:\n  halve: {entry}")
     assert statuses(project.run("--specs", "specs", "-b", "k.yaml", "--dtype", "float32")) == {"pass": 3}
+
+
+def test_a_default_follows_from_the_sizes():
+    attention = opgauge.kernel("numpy", "attention")
+    q, k, v = np.random.default_rng(0).standard_normal((3, 1, 2, 5, 16), np.float32)
+    assert np.array_equal(attention(q, k, v, None), attention(q, k, v, None, scale=0.25))
+    assert not np.array_equal(attention(q, k, v, None), attention(q, k, v, None, scale=1))
+    op = operations()["attention"]
+    assert changed(op, in_group(op, "heads")[0], {"d": 64}).attributes["scale"] == 0.125
+    with pytest.raises(ValueError, match=r"q has shape \[16\]"):
+        attention(q[0, 0, 0], k, v, None)
+    with pytest.raises(SetupError, match="unknown name 'sign'"):
+        read_spec(SPEC.replace("attributes:", "attributes:\n  by: {type: int, default: n * sign}").encode(), "a.yaml")
+
+
+def test_leeway_is_added_to_the_bound_and_survives_the_noise(project):
+    spec = SPEC.replace("{ulp: 0.5}", "{ulp: 0.5, slack: 1}").replace("[1, 4, 9]", "64")
+    options = with_halve(project, "def halve(x, *, sign):\n    return x.sum(1, keepdims=True) + 0 * x + 0.25", spec)
+    reference = "import opgauge\ndef halve(x, *, sign):\n    y = x.sum(1, keepdims=True) + 0 * x\n    return "
+    for leeway, status in [(0.3, 0), (0.2, 1), (-1, 2)]:
+        project.write("specs/halve_reference.py", reference + f"opgauge.Reference(y, 1e4, leeway={leeway})")
+        project.command("run", *options, "--dtype", "float32", "--shrink", 0, status=status)
+
+
+def test_an_encoder_is_judged_by_what_it_decodes_to():
+    op = operations()["quantize_blocks"]
+    [case] = [c for c in in_group(op, "gaussian") if c.id.endswith("format:q8_0/float32")]
+    [x] = inputs_of(case)
+    judge = OutputJudge(op, [x], case.attributes, case.gates)
+
+    def encoded(largest_code):
+        records = np.zeros(x.size // 32, BLOCK_FORMATS["q8_0"].record)
+        records["scale"] = np.abs(x.reshape(-1, 32)).max(1) / largest_code
+        records["codes"] = np.rint(x.reshape(-1, 32) / records["scale"][:, None])
+        return records.view(np.uint8).reshape(len(x), -1)
+
+    verdict = judge.judge([encoded(126)])
+    error = BLOCK_FORMATS["q8_0"].decode(encoded(126)) - x
+    assert not verdict.fault
+    assert verdict.scores["blocks"].relative_l2 == pytest.approx(np.linalg.norm(error) / np.linalg.norm(x), 1e-4)
+    assert "the gate allows 0.00551" in judge.judge([encoded(120)]).fault.reason
+    spoilt = encoded(127)
+    spoilt[5, 2 * 34 + 9] ^= 8
+    assert judge.judge([spoilt]).fault.reason.startswith("block 2 of row 5,")
+
+
+def test_the_references_get_automatic_cases_only_when_named(project):
+    def groups(*backends):
+        report = project.run("--op", "two_sum", "-k", "/ranks/ or /layouts/", *backends)
+        return {(result["backend"], result["case"].split("/")[1]) for result in report["results"]}
+
+    assert groups() == {("numpy", "ranks"), ("iree-cpu", "ranks"), ("iree-cpu", "layouts")}
+    assert groups("-b", "numpy") == {("numpy", "ranks"), ("numpy", "layouts")}

@@ -18,10 +18,20 @@ from opgauge_iree.cpu import isa
 from opgauge_iree.cpu.target import CpuTarget
 from opgauge_iree.gpu import plan as gpu_plan
 from opgauge_iree.gpu.target import CUDA_ARCHITECTURES, GpuTarget
-from support import COSTLY_GROUPS, ROOT, assert_all_conform, has_device, operations, require, statuses, vectors
+from support import (
+    COSTLY_GROUPS,
+    ROOT,
+    assert_all_conform,
+    has_device,
+    iree_operations,
+    operations,
+    require,
+    statuses,
+    vectors,
+)
 from test_iree_cpu import RNG, assert_conforms
 
-DEFAULT_CASES = len(choose_cases(operations().values()))
+DEFAULT_CASES = len(choose_cases(iree_operations()))
 
 # Every program, with its tails, in a time that emulation allows. .ci/full runs the whole suite.
 SUBSET = f"not (thresholds or long or large or hard_data or row_tails or sorted or {COSTLY_GROUPS})"
@@ -38,7 +48,7 @@ def programs(target, cases):
 
 
 def emulated_cases(target):
-    cases = choose_cases(operations().values())
+    cases = choose_cases(iree_operations())
     chosen = [case for case in cases if keyword_filter(EMULATED)(case.id)]
     assert {p.name for p in programs(target, cases)} - {p.name for p in programs(target, chosen)} == set()
     return chosen
@@ -68,7 +78,7 @@ def test_the_gpu_tile_rule(vector):
 )
 def test_kernels_use_the_vector_registers(tmp_path, name, registers):
     target = CpuTarget(isa.ISAS[name], 2)
-    kernels = {program.kernel: program for program in reversed(programs(target, choose_cases(operations().values())))}
+    kernels = {program.kernel: program for program in reversed(programs(target, choose_cases(iree_operations())))}
     for kernel, program in kernels.items():
         text = assembly(target, program, tmp_path, ".s").read_text()
         if kernel.__name__ != "finish_search":  # which sorts heaps
@@ -100,7 +110,7 @@ def test_a_target_that_the_host_cannot_run_is_refused(project):
 def test_cuda_kernels_compile(tmp_path, architecture):
     require(shutil.which("ptxas"), "ptxas")
     target = GpuTarget(architecture)
-    every = programs(target, choose_cases(operations().values(), "all"))
+    every = programs(target, choose_cases(iree_operations(), "all"))
 
     def check(program):
         ptx = assembly(target, program, tmp_path, ".ptx")

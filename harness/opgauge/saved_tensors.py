@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import io
 import json
 import math
 import zipfile
@@ -16,7 +17,9 @@ from opgauge.dtypes import DTYPES, Array, name_of
 from opgauge.errors import SetupError
 
 _LONGEST_HEADER = 100_000_000  # bytes, as the safetensors library has it
+_E5M2 = b"{'descr': '<f1'"
 _SAFETENSORS_TYPES = {
+    "F4": "float4_e2m1fn",
     "BOOL": "bool",
     "BF16": "bfloat16",
     "F8_E4M3": "float8_e4m3fn",
@@ -35,14 +38,18 @@ class Saved:
     read: Callable[[], Array]
     format: str = ""  # where it is packed, and so not the dtype of its values
 
-    def load(self) -> tuple[Array, str]:
-        """Its values, and the name of the format in which they are stored."""
+    def load(self, raw_bytes: str | None = None) -> tuple[Array, str]:
+        """Its values, and the name of the format in which they are stored. `raw_bytes` names a dtype of one byte."""
         try:
             array = self.read()
         except Exception as error:  # Damage can make the readers raise nearly anything.
             raise SetupError(f"{self.path} has a tensor that can't be read: {error}") from None
-        # numpy.save writes bfloat16 as two raw bytes.
+        # numpy.save writes bfloat16 as two raw bytes, and most narrower floats as one.
         array = array.view(DTYPES["bfloat16"]) if array.dtype == np.dtype("V2") else array
+        if array.dtype == np.dtype("V1"):
+            if not raw_bytes:
+                raise SetupError(f"{self.path} doesn't say which narrow float it holds; name that with --bytes-as")
+            array = array.view(DTYPES[raw_bytes])
         return array, self.format or name_of(array.dtype)
 
 
@@ -60,14 +67,25 @@ def tensors_in(path: Path) -> dict[str, Saved]:
 
 
 def _npy(path: Path) -> dict[str, Saved]:
-    array = np.lib.format.open_memmap(path, mode="r")  # so that it needn't fit in memory
+    with path.open("rb") as file:
+        array = _e5m2_in(file)
+    array = np.lib.format.open_memmap(path, mode="r") if array is None else array  # so that it needn't fit in memory
     return {"": Saved(path, lambda: array)}
+
+
+def _e5m2_in(file: Any) -> Array | None:
+    """numpy.save gives float8_e5m2 a name that numpy.load doesn't know."""
+    if _E5M2 not in file.peek(len(_E5M2) + 12)[: len(_E5M2) + 12]:
+        return None
+    as_bytes = io.BytesIO(file.read().replace(_E5M2, _E5M2.replace(b"<f", b"|u"), 1))
+    return np.asarray(np.lib.format.read_array(as_bytes, allow_pickle=False)).view(DTYPES["float8_e5m2"])
 
 
 def _npz(path: Path) -> dict[str, Saved]:
     def read(name: str) -> Array:
         with zipfile.ZipFile(path) as archive, archive.open(name) as member:
-            return np.asarray(np.lib.format.read_array(member, allow_pickle=False))
+            array = _e5m2_in(member)
+            return np.asarray(np.lib.format.read_array(member, allow_pickle=False)) if array is None else array
 
     with zipfile.ZipFile(path) as archive:
         return {name.removesuffix(".npy"): Saved(path, functools.partial(read, name)) for name in archive.namelist()}
@@ -86,6 +104,8 @@ def _safetensors(path: Path) -> dict[str, Saved]:
         dtype = DTYPES[_SAFETENSORS_TYPES[entry["dtype"]]]
         start, end = entry["data_offsets"]
         data = content[8 + length :][start:end]
+        if entry["dtype"] == "F4":  # two to a byte, with the first in the low bits
+            data = np.stack([data & 15, data >> 4], -1).reshape(-1)
         if start < 0 or len(data) != math.prod(entry["shape"]) * dtype.itemsize:
             raise ValueError(f"the bytes of {name} don't fit its shape")
         return np.asarray(data).view(dtype).reshape(entry["shape"])

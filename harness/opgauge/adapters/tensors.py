@@ -1,12 +1,13 @@
 """Functions of PyTorch tensors, with the transfers and the waiting done for them."""
 
 import importlib.util
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from opgauge.backend import FunctionBackend, FunctionKernel, Kernel
-from opgauge.dtypes import DTYPES, Array
+from opgauge.dtypes import DTYPES, Array, DType, bits_of
 from opgauge.guard_window import surroundings
 from opgauge.spec.model import Attributes, Inputs
 
@@ -17,6 +18,7 @@ class _Transfer:
     out: list[Any]
     copies: list[tuple[Array, Any]]  # host memory, and the device's copy to bring back
     in_place: list[tuple[Array, Any]]  # the same for the inputs that outputs are written over
+    out_dtypes: list[DType]
 
 
 class TensorKernel(Kernel):
@@ -37,7 +39,8 @@ class TensorKernel(Kernel):
         if self.function.takes_out:
             sent |= {id(array): self._send(array, copies) for array in out if id(array) not in sent}
         tensors = [None if array is None else sent[id(array)] for array in inputs]
-        return _Transfer(tensors, [sent[id(array)] for array in out if self.function.takes_out], copies, in_place)
+        destinations = [sent[id(array)] for array in out if self.function.takes_out]
+        return _Transfer(tensors, destinations, copies, in_place, [array.dtype for array in out])
 
     def call(self, arguments: _Transfer) -> tuple[_Transfer, Any]:
         return arguments, self.function.call((arguments.inputs, arguments.out))
@@ -51,11 +54,13 @@ class TensorKernel(Kernel):
         for memory, copy in transfer.copies:
             memory[...] = copy.cpu().numpy()
         for array, tensor in transfer.in_place:
-            array[...] = self._fetch(tensor)
-        return tuple(map(self._fetch, result)) if isinstance(result, tuple | list) else self._fetch(result)
+            array[...] = self._fetch(tensor, array.dtype)
+        if isinstance(result, tuple | list):
+            return tuple(map(self._fetch, result, itertools.chain(transfer.out_dtypes, itertools.repeat(None))))
+        return self._fetch(result, next(iter(transfer.out_dtypes), None))
 
     def _send(self, array: Array, copies: list[tuple[Array, Any]]) -> Any:
-        if (dtype := getattr(self.torch, array.dtype.name, None)) is None:
+        if (dtype := getattr(self.torch, "uint8" if _is_codes(array.dtype) else array.dtype.name, None)) is None:
             raise NotImplementedError(f"PyTorch has no {array.dtype.name}")
         if not self.shares_memory and array.size and (around := surroundings(array)):
             # The guard bytes go there and back too, so that overruns and changed inputs show as on the host.
@@ -66,13 +71,19 @@ class TensorKernel(Kernel):
         bits = array if array.dtype.isbuiltin == 1 else array.view(f"i{array.itemsize}")  # such as bfloat16
         return self.torch.from_numpy(bits).view(dtype).to(self.device, copy=not self.shares_memory)
 
-    def _fetch(self, tensor: Any) -> Any:
+    def _fetch(self, tensor: Any, wanted: DType | None) -> Any:
         if not isinstance(tensor, self.torch.Tensor):
             return tensor  # the harness says what is wrong with it
-        dtype = DTYPES.get(str(tensor.dtype).removeprefix("torch."))
+        is_codes = wanted is not None and _is_codes(wanted) and tensor.dtype == self.torch.uint8
+        dtype = wanted if is_codes else DTYPES.get(str(tensor.dtype).removeprefix("torch."))
         if dtype is not None and dtype.isbuiltin != 1:
             return tensor.detach().view(getattr(self.torch, f"int{8 * dtype.itemsize}")).numpy(force=True).view(dtype)
         return tensor.numpy(force=True)
+
+
+def _is_codes(dtype: DType) -> bool:
+    """PyTorch has float4 only in packed pairs, so such an array goes as uint8, with one code in each byte."""
+    return bits_of(dtype) < 8
 
 
 class TensorBackend(FunctionBackend):

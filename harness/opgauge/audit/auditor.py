@@ -164,7 +164,7 @@ def audit(
     def tasks() -> Iterator[CaseTask]:
         for case in _varied_first(cases):
             if sources := [subject.source for subject in list(waiting.values()) if is_due(subject, case)]:
-                yield CaseTask(case, sources)
+                yield CaseTask(case, sources, tries_levels=False)
 
     for result in execute([op], tasks(), seed, timeout, jobs):
         if subject := waiting.get(result.backend):

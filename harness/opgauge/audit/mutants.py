@@ -15,7 +15,6 @@ from opgauge.cases.automatic.classes import TILE, Limits
 from opgauge.cases.automatic.coverage import coverage
 from opgauge.cases.automatic.crossing import Combination, combinations, describe, is_entered
 from opgauge.cases.automatic.study import Axis, name_dtypes, pick
-from opgauge.cases.automatic.suites import Settings
 from opgauge.cases.case import Case
 from opgauge.cases.expand import cases_of, own_cases_of, study_of
 from opgauge.dtypes import FLOATS, Array, is_float, round_to
@@ -141,10 +140,7 @@ def _of_classes(op: Operation) -> Iterator[Mutant]:
     if not (study := study_of(op)).forms:
         return
     found = coverage(study, _axes(op), [case for case in cases_of(op) if case.suite == "default"])
-    settings = Settings(op)
-    holes = [
-        (study.dtypes_of(hole.case), hole.combination) for hole in found.holes if settings.admits(study, hole.case)
-    ]
+    holes = [(study.dtypes_of(hole.case), hole.combination) for hole in found.holes if study.admits(hole.case)]
     for options in filter(None, (found.entered, holes)):
         for dtypes, combination in dict.fromkeys(pick(options, op.name, i) for i in range(_COMBINATIONS)):
             yield _on_combination(op, dtypes, combination)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from opgauge.cli import options
-from opgauge.errors import SetupError
+from opgauge.errors import SetupError, unknown
 from opgauge.files import check_no_input, check_writable, write_atomically
 
 if TYPE_CHECKING:
@@ -20,26 +20,33 @@ _NAMES_SHOWN = 5
 def compare(
     original: Annotated[Path, typer.Argument(help="A .npy, .npz, .safetensors or .gguf file with the right values.")],
     distorted: Annotated[Path, typer.Argument(help="A file with tensors of the same names and shapes.")],
+    bytes_as: Annotated[
+        str | None, typer.Option(metavar="DTYPE", help="The narrow float of arrays that numpy.save wrote as raw bytes.")
+    ] = None,
     json: options.Json = None,
 ) -> None:
     """Print the distortion of saved tensors, the worst first."""
+    from opgauge.formats import DTYPES, FLOATS
     from opgauge.report.json_file import render_document
     from opgauge.saved_tensors import tensors_in
 
+    if bytes_as and bytes_as not in (narrow := sorted(name for name in FLOATS if DTYPES[name].itemsize == 1)):
+        raise SetupError(unknown("narrow float", bytes_as, narrow))
     if json:
         check_writable(json)
         check_no_input([json], [original, distorted])
     before = tensors_in(original)
     after = tensors_in(distorted)
     if len(before) == len(after) == 1 and "" in (*before, *after):
-        summary = _distortion("", *before.values(), *after.values())["statistics"]
+        [only_before], [only_after] = before.values(), after.values()
+        summary = _distortion("", only_before, only_after, bytes_as)["statistics"]
         if json:
             write_atomically(json, render_document(statistics=summary))
         _show_one(summary)
         return
     if not (shared := [name for name in before if name in after]):
         raise SetupError(f"no tensor is in both files: {original} has {_some(before)}; {distorted} has {_some(after)}")
-    rows = [_distortion(name, before[name], after[name]) for name in shared]
+    rows = [_distortion(name, before[name], after[name], bytes_as) for name in shared]
     rows.sort(key=lambda row: (-row["statistics"]["num_nonfinite_mismatch"], -row["relative_l2"]))
     unmatched = {
         str(original): [name for name in before if name not in after],
@@ -50,11 +57,11 @@ def compare(
     _show_many(rows, unmatched)
 
 
-def _distortion(name: str, original: "Saved", distorted: "Saved") -> dict[str, Any]:
+def _distortion(name: str, original: "Saved", distorted: "Saved", raw_bytes: str | None) -> dict[str, Any]:
     from opgauge.judge.distortion import DistortionStats
 
-    before, format_before = original.load()
-    after, format_after = distorted.load()
+    before, format_before = original.load(raw_bytes)
+    after, format_after = distorted.load(raw_bytes)
     stats = DistortionStats()
     try:
         stats.update(before, after)

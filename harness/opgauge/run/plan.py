@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from opgauge.cases.case import Case
-from opgauge.cases.expand import benchmarks_of, cases_of
+from opgauge.cases.expand import benchmarks_of, cases_of, own_cases_of
 from opgauge.cases.fitting import Fit, fit
 from opgauge.cases.selection import Cases, choose_cases, choose_operations, keyword_filter, narrowed, pair_id
 from opgauge.errors import SetupError
@@ -113,9 +113,20 @@ class RunPlan:
     def _pairs(self, cases: Cases | None) -> Iterator[tuple[Case, Source]]:
         """A kernel that takes only some values of a list that takes turns also gets the turns that it would miss."""
         request = self.request
-        usual = choose_cases(self.ops, request.suite, request.dtypes, cases)
+        # The references, unless they were asked for, are there only to show that a spec's own cases can run.
+        is_named = bool(request.backends) or request.suite not in ("default", "all")
+        in_full = {source for source, found in self.backends.items() if is_named or not found.is_reference}
+
+        def cases_for(op: Operation) -> list[Case]:
+            is_full = any(op.name in self.backends[source].contracts for source in in_full)
+            return cases_of(op) if is_full else own_cases_of(op, frozenset())
+
+        usual = choose_cases(self.ops, request.suite, request.dtypes, cases or (None if is_named else cases_for))
         yield from (
-            (case, source) for case in usual for source, found in self.backends.items() if case.op in found.contracts
+            (case, source)
+            for case in usual
+            for source, found in self.backends.items()
+            if case.op in found.contracts and (source in in_full or not case.is_automatic)
         )
         known = {case.id for case in usual}
         for (source, found), op in itertools.product(self.backends.items(), self.ops):

@@ -9,7 +9,7 @@ import numpy as np
 
 from opgauge.cases.case import Case
 from opgauge.cases.expand import sweeps_of
-from opgauge.dtypes import DTYPES, Array, DType, is_float, round_to
+from opgauge.dtypes import DTYPES, Array, DType, bits_of, float_format, is_float, round_to
 from opgauge.judge.reference import evaluate_reference
 from opgauge.run.case_runner import CaseRunner
 from opgauge.run.scheduler import JudgeProcess
@@ -20,16 +20,17 @@ MAX_BITS = 32
 
 
 def count_of(dtype: DType) -> int:
-    return 2 if dtype == np.bool_ else 1 << 8 * dtype.itemsize
+    return 2 if dtype == np.bool_ else 1 << bits_of(dtype)
 
 
 def values_at(positions: range, dtype: DType) -> Array:
     """Every bit pattern has a position. They rise by value, with the negative NaNs first and the others last."""
     bits = np.arange(positions.start, positions.stop, dtype=f"u{dtype.itemsize}")
     half = count_of(dtype) // 2
-    if is_float(dtype):
+    has_sign_bit = is_float(dtype) and float_format(dtype).lowest < 0
+    if has_sign_bit:
         bits[: max(half - positions.start, 0)] ^= half - 1
-    if is_float(dtype) or dtype.kind == "i":
+    if has_sign_bit or dtype.kind == "i":
         bits ^= half
     return bits.view(dtype)
 

@@ -31,7 +31,7 @@ class Limits:
 class SizeClass:
     name: str
     meaning: str
-    members: tuple[int, ...]  # those that cases use, with the cheapest first
+    members: tuple[int, ...]  # those that cases use, with the usual one first
     contains: Callable[[int, Limits], bool]
 
     def members_within(self, limits: Limits) -> tuple[int, ...]:

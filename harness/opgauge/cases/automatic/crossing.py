@@ -49,9 +49,9 @@ def case_in(
     """The smallest case in these classes, or with `vary` another that is still cheap. Other axes are at their least."""
     varying = [*classes] if vary else []
     while True:
-        sizes = _members(template, axes, classes, varying)
         if not varying:
-            return study.resized(template, sizes) if sizes else None
+            return _cheapest(study, template, axes, classes)
+        sizes = _members(template, axes, classes, varying)
         largest = sorted(sizes.values())
         is_cheap = math.prod(largest[-2:]) <= _CHEAP_AREA and math.prod(largest) <= _CHEAP_VOLUME
         if sizes and is_cheap and (case := study.resized(template, sizes)):
@@ -59,8 +59,21 @@ def case_in(
         varying.remove(max(varying, key=lambda axis: sizes.get(axis, 0)))
 
 
+def _cheapest(study: Study, template: Case, axes: Sequence[Axis], classes: Mapping[Axis, SizeClass]) -> Case | None:
+    """With the usual member of each class, or with the least if the default suite can't afford that."""
+    usual = _members(template, axes, classes)
+    case = study.resized(template, usual) if usual else None
+    if case and not study.admits(case) and (least := _members(template, axes, classes, are_least=True)) != usual:
+        return (study.resized(template, least) if least else None) or case
+    return case
+
+
 def _members(
-    template: Case, axes: Sequence[Axis], classes: Mapping[Axis, SizeClass], varying: Sequence[Axis]
+    template: Case,
+    axes: Sequence[Axis],
+    classes: Mapping[Axis, SizeClass],
+    varying: Sequence[Axis] = (),
+    are_least: bool = False,
 ) -> dict[Axis, int]:
     """Empty if the limits of some size leave its class no member."""
     key = describe(tuple(classes.items())) if varying else ""
@@ -73,7 +86,8 @@ def _members(
             return {}
         if not members:
             return {}
-        sizes[axis] = pick(members, axis.label, key, template.dtype) if axis in varying else members[0]
+        usual = min(members) if are_least else members[0]
+        sizes[axis] = pick(members, axis.label, key, template.dtype) if axis in varying else usual
         if axis.index is None or axis.is_spelt:
             scope[axis.label] = sizes[axis]
     return sizes

@@ -15,12 +15,16 @@ from opgauge.cases.case import Case
 from opgauge.cases.families import label
 from opgauge.cases.groups import GroupReader
 from opgauge.cases.stored import Stored
-from opgauge.spec.grammar import Expression, Scope
+from opgauge.spec.grammar import Expression, Scope, integer
 from opgauge.spec.model import Operation
 from opgauge.spec.sizes import Size
 
 T = TypeVar("T")
 Change = Callable[[Case, Mapping[str, Any]], Case]  # raises ValueError if the spec has no such call
+
+# Both limits admit one size of 3072 beside others of 192 and 8.
+_MOST_ELEMENTS = 1_300_000
+_MOST_WORK = 5_000_000
 
 
 def pick(options: Sequence[T], *key: object) -> T:
@@ -134,6 +138,16 @@ class Study:
             return float(self.op.flops(case.scope(self.op))) / 2
         lengths = [case.parameters.get(name, 1) for name in self._lengths]
         return math.prod(lengths) * math.prod(math.prod(case.parameters.get(name, ())) for name in self.op.dims)
+
+    def admits(self, case: Case, factor: int = 1) -> bool:
+        """Whether it is cheap enough for the default suite, or for one that may cost `factor` times as much."""
+        return case.elements <= factor * _MOST_ELEMENTS and self.work(case) <= factor * self.most_work
+
+    @functools.cached_property
+    def most_work(self) -> int:
+        node = self.op.document.mapping().get("automatic")
+        given = node.mapping().get("max_work") if node and isinstance(node.value, dict) else None
+        return integer(given, 1) if given else _MOST_WORK
 
     def _oddity(self, case: Case) -> int:
         expected = {*self._sizes, *self.op.dims, *self.op.dtypes, *self._enumerated}
