@@ -14,7 +14,7 @@ from opgauge.cases.selection import choose_cases
 from opgauge.dtypes import Array, DType
 from opgauge.errors import SetupError
 from opgauge.plugins import NamedSource, Source, find_backend
-from opgauge.run.case_runner import CaseTask
+from opgauge.run.case_runner import CaseRunner, CaseTask
 from opgauge.run.catalog import Catalog, describe
 from opgauge.run.results import Result
 from opgauge.run.scheduler import execute
@@ -94,6 +94,12 @@ class _MutantKernel(Kernel):
         return tuple(self.behave(*arguments))
 
 
+class _AuditTask(CaseTask):
+    def perform(self, runner: CaseRunner) -> list[Any]:
+        runner.tries_levels = False  # An audit asks only whether a kernel fails.
+        return super().perform(runner)
+
+
 def waived(op: Operation) -> dict[str, str]:
     """The mutants that the spec says don't apply to it, with its reasons."""
     section = op.document.mapping().get("unaudited")
@@ -164,7 +170,7 @@ def audit(
     def tasks() -> Iterator[CaseTask]:
         for case in _varied_first(cases):
             if sources := [subject.source for subject in list(waiting.values()) if is_due(subject, case)]:
-                yield CaseTask(case, sources, tries_levels=False)
+                yield _AuditTask(case, sources)
 
     for result in execute([op], tasks(), seed, timeout, jobs):
         if subject := waiting.get(result.backend):

@@ -44,6 +44,7 @@ class CaseRunner:
         self.seed = seed
         self.timeout = timeout
         self.owns_process = owns_process
+        self.tries_levels = True  # whether a failure is judged again at the looser precision levels, for the report
         self._backends: dict[Source, IsolatedBackend] = {}
         self._left_out: dict[tuple[Source, str, str, Any], bool] = {}
         self._judges: dict[str, CaseJudge] = {}  # of the current case, and of where contracts have moved it
@@ -92,14 +93,14 @@ class CaseRunner:
                 self._judges[key] = CaseJudge(self.ops[case.op], make_data(self.ops[case.op], case, self.seed))
         return self._judges[key]
 
-    def run(self, case: Case, source: Source, tries_levels: bool = True) -> Result:
+    def run(self, case: Case, source: Source) -> Result:
         skip = functools.partial(Result, source.label, case.op, case.id, "skip", is_plain=case.is_plain)
         self._forget_all_but(case)
         if case.memory and not self._judges and (available := available_memory()) < case.memory:
             reason = f"it needs {case.memory / 2**30:.1f} GiB of memory, and {available / 2**30:.1f} GiB are available"
             return skip(reason, left_out="this machine has too little memory")
         try:
-            return self._run(case, source, tries_levels)
+            return self._run(case, source)
         except _SpecCodeFailed as error:
             if not case.is_automatic:
                 raise
@@ -109,7 +110,7 @@ class CaseRunner:
     def _forget_all_but(self, case: Case) -> None:
         self._judges = {key: judge for key, judge in self._judges.items() if key.startswith(f"({case.id!r}")}
 
-    def _run(self, case: Case, source: Source, tries_levels: bool) -> Result:
+    def _run(self, case: Case, source: Source) -> Result:
         started = time.perf_counter()
         result = functools.partial(Result, source.label, case.op, case.id, is_plain=case.is_plain)
         if isinstance(fitted := self.fit(case, source), str):
@@ -124,7 +125,7 @@ class CaseRunner:
             return result("skip", f"{skip[0]}: {skip[1]}", left_out=skip[0])
         with self.judging(case):
             verdict = judge.verdict(seen, fitted.contract)
-            meets = self._levels_met(source, judge, seen, fitted.contract, verdict) if tries_levels else []
+            meets = self._levels_met(source, judge, seen, fitted.contract, verdict) if self.tries_levels else []
         judged = result(
             "pass", verdict.note, outputs=verdict.scores, moved=fitted.moved, seconds=time.perf_counter() - started
         )
@@ -201,10 +202,9 @@ class CaseTask:
 
     case: Case
     backends: Sequence[Source]
-    tries_levels: bool = True  # whether a failure is judged again at the looser precision levels, for the report
 
     def perform(self, runner: CaseRunner) -> list[Any]:
-        return [runner.run(self.case, backend, self.tries_levels) for backend in self.backends]
+        return [runner.run(self.case, backend) for backend in self.backends]
 
 
 def _enumerated(op: Operation, case: Case) -> Mapping[str, Any]:
