@@ -3,9 +3,11 @@
 import numpy as np
 
 import opgauge
-from opgauge import BLOCK_FORMATS, Array, Reference
-from opgauge_numpy import FLUSH
+from opgauge import BLOCK_FORMATS, DTYPES, Array, Precision, Reference
+from opgauge_numpy import FLUSH, rounding_to
 from opgauge_numpy.matmul import product
+
+_SUMMED = 32  # values of x that share a sum in ggml's products
 
 
 def dequantize_blocks(blocks: Array, *, format: str) -> Array:
@@ -34,12 +36,19 @@ def _offsets_apart(x: Array, blocks: Array, *, format: str) -> Array:
 
 
 @opgauge.formulas(accurate=_decoded_first, also=_offsets_apart)
-def quantized_matmul(x: Array, blocks: Array, *, format: str) -> Reference:
+def quantized_matmul(x: Array, blocks: Array, *, format: str, precision: Precision) -> Reference:
     """An inner product, with 3 more roundings for the scales. A weight that is split into a code's part and an offset
     counts with both. Together they are at most 5 times the largest weight of a block that uses its range of codes.
+
+    At `int8`, the sum that meets an offset may be held in float16, as ggml's `q8_1` has it, and so may x's scale.
     """
     w = BLOCK_FORMATS[format].decode(blocks)
     m, k = x.shape
     size = BLOCK_FORMATS[format].size
-    magnitude = product(np.abs(x).reshape(m, k // size, size).sum(-1), 5 * _largest_in_blocks(w, format).T)
-    return Reference(product(x, w.T), (k + 4) * magnitude + 2 * k * FLUSH)
+    largest = _largest_in_blocks(w, format)
+    magnitude = product(np.abs(x).reshape(m, k // size, size).sum(-1), 5 * largest.T)
+    leeway = None
+    if "int8" in precision and format in ("q4_0", "q4_k"):
+        sums = np.abs(x.reshape(m, k // _SUMMED, _SUMMED).sum(-1)).reshape(m, k // size, size // _SUMMED).sum(-1)
+        leeway = product(2 * np.minimum(rounding_to(DTYPES["float16"], sums), sums), largest.T)
+    return Reference(product(x, w.T), (k + 4) * magnitude + 2 * k * FLUSH, leeway=leeway)

@@ -9,8 +9,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.random import Generator
 
 import opgauge
-from opgauge import Array, Reference
-from opgauge_numpy import FLUSH
+from opgauge import Array, Precision, Reference
+from opgauge_numpy import FLUSH, U
 from opgauge_numpy.matmul import product, product_and_magnitude
 
 
@@ -64,16 +64,28 @@ def conv2d_qs8(
     output_min: int,
     output_max: int,
     rounding: str,
+    precision: Precision,
     **geometry: Any,
-) -> Array:
-    """The sums are whole numbers far below 2^53, so float64 has them exactly."""
+) -> Reference:
+    """The sums are whole numbers far below 2^53, so float64 has them exactly.
+
+    At `fast`, a kernel may scale them in float32, as XNNPACK does. The sum and the product round once each, the scale
+    up to three times, and a half may go either way.
+    """
     centred = x.transpose(0, 3, 1, 2).astype(np.float64) - input_zero_point
     weights, patches, shape = _as_matrices(centred, w.transpose(0, 3, 1, 2).astype(np.float64), **geometry)
     sums = product(weights, patches).reshape(shape).transpose(0, 2, 3, 1).astype(np.int64)
     sums = sums if bias is None else sums + bias
     rescale = _rounded_once if rounding == "single" else _rounded_twice
     steps = rescale(sums, multiplier.astype(np.int64), shift.astype(np.int64))
-    return np.asarray(np.clip(steps + output_zero_point, output_min, output_max))
+    low = high = steps
+    if "fast" in precision:
+        exact = sums * np.ldexp(multiplier, shift - 31)
+        reach = 0.5 + 5 * U * np.abs(exact)
+        low = np.minimum(steps, np.ceil(exact - reach))
+        high = np.maximum(steps, np.floor(exact + reach))
+    y, low, high = (np.clip(each + output_zero_point, output_min, output_max) for each in (steps, low, high))
+    return Reference(y, low=low, high=high)
 
 
 def _rounded_once(sums: Array, multiplier: Array, shift: Array) -> Array:
@@ -89,15 +101,27 @@ def _rounded_twice(sums: Array, multiplier: Array, shift: Array) -> Array:
 
 
 def requantization(
-    rng: Generator, x: Array, w: Array, *, input_zero_point: int, spread: float = 40, multipliers: str = "any"
+    rng: Generator,
+    x: Array,
+    w: Array,
+    *,
+    input_zero_point: int,
+    spread: float = 40,
+    multipliers: str = "any",
+    centred: int = 0,
 ) -> dict[str, Array]:
-    """For each channel, a bias and a scale that give its outputs a deviation of about `spread` codes."""
-    level = math.sqrt(np.square(x.astype(np.float64) - input_zero_point).mean()) if x.size else 1
+    """For each channel, a bias and a scale that give its outputs a deviation of about `spread` codes.
+
+    If it is `centred`, the bias cancels the mean of the sums, and the scale follows only their spread around that.
+    """
+    values = x.astype(np.float64) - input_zero_point if x.size else np.ones(1)
+    mean = values.mean() if centred else 0
+    level = math.sqrt(np.square(values - mean).mean())
     deviations = np.maximum(level * np.sqrt(np.square(w.astype(np.float64)).sum((1, 2, 3))), 1)
     fractions, shift = np.frexp(spread / deviations * np.exp2(rng.uniform(-1, 1, len(w))))
     choices = {"any": np.floor(fractions * 2**31), "half": 2**30, "largest": 2**31 - 1}
     return {
-        "bias": np.rint(rng.normal(0, deviations / 2)),
+        "bias": np.rint(rng.normal(-mean * w.sum((1, 2, 3)), deviations / 2)),
         "multiplier": np.broadcast_to(choices[multipliers], len(w)),
         "shift": np.maximum(shift, -31),
     }

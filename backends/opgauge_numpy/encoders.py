@@ -104,8 +104,9 @@ _ENCODERS = {
     "q4_0": _Encoder(_q4_0, 1 / 14, 8 * 2.0**-25),
     "q4_k": _Encoder(_q4_k, 1 / 15, 16 * 63 * 2.0**-25, has_zero=False),
     "q6_k": _Encoder(_q6_k, 1 / 62, 32 * 128 * 2.0**-25),
-    # A scale that is rounded up puts the largest magnitude at 3, where float4's steps are 1.
-    "mxfp4": _Encoder(_mxfp4, 1 / 6, 2.0**-126),
+    # A scale that is rounded up puts the largest magnitude at 3, where float4's steps are 1. The smallest scale is a
+    # float32 subnormal, so its block may be flushed.
+    "mxfp4": _Encoder(_mxfp4, 1 / 6, 8 * 2.0**-127),
     "nvfp4": _Encoder(_nvfp4, 1 / 6, 6 * 2.0**-10),
 }
 
@@ -122,20 +123,19 @@ def quantize_blocks(x: Array, *, format: str) -> Array:
 def check_distortion(got: Sequence[Array], expected: Sequence[Reference], x: Array, *, format: str) -> Reference:
     """No block may be farther from x, in the L2 norm, than if plain rounding had gone badly for each of its values.
 
-    That costs a value half a step, and its share of the rounding of a subnormal scale, or all of itself if that is
-    less. It may also cost what it costs the plain encoder, which cuts some values off. One more half step covers a
-    block of few values.
+    That costs a value half a step, or all of itself if that is less, and a subnormal scale may be rounded coarsely.
+    It may also cost what it costs the plain encoder, which cuts some values off. One more half step covers a block of
+    few values.
     """
     layout, encoder = BLOCK_FORMATS[format], _ENCODERS[format]
     decoded = layout.decode(got[0])
     original, theirs, plain = (a.reshape(-1, layout.size) for a in (x, decoded, layout.decode(expected[0].value)))
     sizes = np.abs(original)
     largest = sizes.max(1, keepdims=True)
-    worst = encoder.half_step * largest + np.fmin(encoder.finest / largest, 1) * sizes
-    worst = np.minimum(worst, sizes) if encoder.has_zero else worst
-    allowed = np.linalg.norm(
-        np.hstack([np.maximum(worst, np.abs(plain - original)), encoder.half_step * largest]), axis=1
-    )
+    by_code = np.minimum(encoder.half_step * largest, sizes if encoder.has_zero else np.inf)
+    worst = by_code + np.fmin(encoder.finest / largest, 1) * (sizes + by_code)
+    worst = np.maximum(worst, np.abs(plain - original))
+    allowed = np.hypot(np.linalg.norm(worst, axis=1), encoder.half_step * largest[:, 0])
     errors = np.linalg.norm(theirs - original, axis=1)
     if (wrong := np.flatnonzero(~(errors <= allowed))).size:
         first = wrong[0]

@@ -5,7 +5,7 @@ summary: >
   as 0. It is scaled by its channel's multiplier·2^(shift − 31), moved by output_zero_point, and clamped to the limits.
   `single` rounds that product once, with a half up. `double` rounds sum·2^max(shift, 0)·multiplier / 2^31 that way, and
   then rounds the right shift with a half away from 0. Multipliers lie from 2^30 to just below 2^31, and weights from −127
-  to 127. The geometry is that of `conv2d`.
+  to 127. The geometry is that of `conv2d`. The result is exact, except that the level `fast` admits a scale in float32.
 reference: opgauge_numpy.convolution:conv2d_qs8
 replaceable: true
 
@@ -37,7 +37,7 @@ inputs:
   multiplier: {dtype: int32, shape: [o]}
   shift:      {dtype: int32, shape: [o]}
 outputs:
-  y: {dtype: int8, shape: [b, out_rows, out_columns, o], tolerance: exact}
+  y: {dtype: int8, shape: [b, out_rows, out_columns, o], tolerance: interval}
 refusals:
   geometry:
     invalid: min(min(stride), min(dilation), groups) < 1 or min(padding) < 0

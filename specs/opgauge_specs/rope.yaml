@@ -3,7 +3,8 @@ op: rope
 summary: >
   Rotary position embedding, as in ONNX's RotaryEmbedding and ggml. Pair j of the first `rotary` components of each head
   turns by position·base^(−2j / rotary), and the other components are copied. The pair is (2j, 2j + 1) if `interleaved`,
-  and else (j, j + rotary / 2). The angle may be computed in float32.
+  and else (j, j + rotary / 2). The angle may be computed in float32. At `standard`, a 16-bit kernel may round
+  the sines and cosines to its type.
 reference: opgauge_numpy.rope:rope
 replaceable: true
 

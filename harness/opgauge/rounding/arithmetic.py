@@ -313,13 +313,14 @@ class Arithmetic:
     def _narrowed(self, x: Array, format: Format, truncates: bool = False, in_every_step: bool = False) -> Array:
         """Half an ulp up or down, or a whole one toward zero or none. A value that fits stays as it is.
 
-        All the values in one half of the gap between two neighbours round the same way.
+        All the values in one half of the gap between two neighbours round the same way, but not equally far. So they
+        move together in half of the runs, and in the others only equal values do.
         """
         x = np.asarray(x, np.float64)
         half_gap = format.spacing(x) / 2
         place = x / half_gap
         is_moved = (np.rint(place / 2) * 2 != place) & np.isfinite(x)
-        direction = self._directions.by_value(np.floor(place) * half_gap, in_every_step)
+        direction = self._directions.by_value(np.floor(place) * half_gap if self.run % 4 < 2 else x, in_every_step)
         self.has_added_noise |= bool(is_moved.any())
         step = (direction - truncates * np.sign(x)) * np.minimum(half_gap, np.abs(x))
         return np.where(is_moved, x + step, x)

@@ -118,7 +118,7 @@ class CaseRunner:
         judge, backend = self.judge_of(fitted), self.isolated(source)
         if case.is_automatic:  # A kernel isn't asked what its reference can't answer.
             with self.judging(case):
-                _ = judge.output_judge(OWN).truth.references
+                _ = judge.output_judge(OWN).truth.at(fitted.contract.level).references
         seen = backend.perform(judge.op, judge.record(fitted.contract))
         printed = backend.printed
         if skip := self.skip(fitted.case, source, seen):
