@@ -4,7 +4,7 @@ import math
 
 import ml_dtypes
 import numpy as np
-from scipy import special
+import scipy  # which loads `special` only for the kernels that use it
 
 F32, BF16 = np.float32, ml_dtypes.bfloat16
 LARGEST = np.finfo(F32).max
@@ -222,7 +222,7 @@ def exp_by_polynomial(x, degree=6, low=-104, high=89):
     return np.ldexp(terms, np.nan_to_num(n).astype(np.int32))
 
 
-def gelu(x, approximate, cube=0.044715, erfc=special.erfc):
+def gelu(x, approximate, cube=0.044715, erfc=lambda z: scipy.special.erfc(z)):
     def formula(x):
         if approximate == "tanh":
             return F32(0.5) * x * (1 + np.tanh(F32(0.7978845608) * (x + F32(cube) * x * x * x)))

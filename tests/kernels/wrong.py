@@ -807,7 +807,7 @@ def silu__clamped_exponent(x):
 
 @opgauge.implements("gelu", precision="accurate")
 def gelu__one_plus_erf(x, *, approximate):
-    return parts.gelu(x, approximate, erfc=lambda z: 1 - parts.special.erf(z))
+    return parts.gelu(x, approximate, erfc=lambda z: 1 - parts.scipy.special.erf(z))
 
 
 def gelu__always_by_tanh(x, *, approximate):
