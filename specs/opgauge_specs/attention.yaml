@@ -73,7 +73,16 @@ cases:
     h: 2
     d: 64
     causal: [top_left, bottom_right]
-    each: [{m: 1, n: 70}, {m: 2, n: 65}, {m: 70, n: 3}, {m: 64, n: 192}, {m: 192, n: 64}, {m: 131, n: 131}, {m: 256, n: 256}, {m: 67, n: 531}]
+    each:
+      - {m: 1, n: 70}
+      - {m: 2, n: 65}
+      - {m: 70, n: 3}
+      - {m: 64, n: 192}
+      - {m: 192, n: 64}
+      - {m: 131, n: 131}
+      - {m: 256, n: 256}
+      - {m: 67, n: 531}
+      - {m: 128, n: 165, causal: bottom_right}  # The diagonal crosses two tiles of keys for each tile of queries.
   windows:
     why: A window may end inside a tile or at its edge, hide whole tiles, or be longer than the keys.
     b: 1
@@ -84,7 +93,7 @@ cases:
       - {m: 1, n: 300, window: [1, 64, 299]}
       - {m: 67, n: 131, window: [1, 17, 64, 130, 131, 4096]}
       - {m: 256, n: 256, window: [63, 64, 65, 128]}
-      - {m: 37, n: 5, window: [2, 9], causal: bottom_right}
+      - {m: 37, n: 5, window: [2, 9]}
       - {m: 5, n: 19, window: [20, 2147483647]}
   masks:
     why: A mask may be shared by all heads, all sequences, or both.
@@ -114,6 +123,22 @@ cases:
       - {mask: normal, causal: bottom_right, window: 7}
       - {b: 1, m: 64, n: 128, causal: top_left}
       - {m: 1, n: 300, causal: none}
+  far_past_the_cap:
+    why: A tanh that is made from an exponential overflows on scores far beyond the cap.
+    softcap: 2
+    q: {normal: {std: 200}}
+    m: [1, 17]
+    turns: causal
+  fast_paths:
+    why: The kernels for the usual head sizes, in decoding and at whole tiles, each need the mask, the window and the cap too.
+    b: 1
+    g: 1
+    d: [64, 128]
+    q: {normal: {std: 2}}
+    mask: normal
+    softcap: 5
+    causal: bottom_right
+    each: [{h: 4, m: 1, n: 1100, window: 600}, {h: 2, m: 64, n: 256, window: 100}]
   scores:
     why: >
       Scores that are all large overflow without their maximum, and lose their differences in 16 bits. Scores that are all
@@ -138,6 +163,13 @@ cases:
     k: {normal: {mean: 40}}
     scale: 0.002
     turns: causal
+  far_below:
+    why: A key that the causal rule only lowers, by 10,000 or by float16's largest number, beats scores that are lower still.
+    d: 64
+    q: {normal: {mean: 40}}
+    k: {normal: {mean: -40}}
+    scale: 1
+    causal: [top_left, bottom_right]
   long:
     why: A long cache is split between threads, and the bound would hide narrow sums over it.
     b: 1

@@ -76,7 +76,19 @@ cases:
     kh: 1
     kw: 1
     c: [16, 67]
-    each: [{o: 32}, {stride: [2, 2]}, {stride: [1, 2]}, {padding: [1, 0, 0, 2]}, {bias: absent}, {groups: 4, c: 16, o: 8}]
+    each: [{o: 32}, {stride: [2, 2]}, {stride: [1, 2]}, {padding: [1, 0, 0, 2]}, {bias: absent}, {groups: 4, c: [16, 64], o: 32}]
+  fast_paths:
+    why: A 3 × 3 window over whole vectors of channels has kernels of its own, which must handle any geometry or decline it.
+    b: 1
+    c: 32
+    o: 32
+    rows: 8
+    columns: 10
+    each:
+      - {dilation: [[2, 2], [1, 2]], padding: [2, 2, 2, 2]}
+      - {stride: [[2, 2], [2, 1]], padding: [0, 0, 1, 1]}
+      - {padding: [2, 0, 1, 3], bias: absent}
+      - {groups: 2, padding: [1, 1, 1, 1]}
   layers:
     why: The layers of real models, where kernels change their algorithm.
     b: 1

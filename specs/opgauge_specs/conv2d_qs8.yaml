@@ -76,6 +76,23 @@ cases:
       - {groups: 16, c: 16, o: [16, 32], padding: [1, 1, 1, 1], stride: [[1, 1], [2, 2]]}
       - {c: 32, o: 32, rows: 14, columns: 14, padding: [1, 1, 1, 1]}
       - {groups: 66003, c: 66003, o: 66003, b: 1, rows: 1, columns: 2, kh: 1, kw: 2}
+  paths_with_geometry:
+    why: Each of those kernels must handle a dilation, uneven strides and padding and the limits, or decline them.
+    rows: 8
+    columns: 10
+    stride: [1, 2]
+    dilation: [[1, 1], [2, 1], [1, 2]]
+    padding: [0, 1, 2, 3]
+    input_zero_point: -128
+    output_min: -20
+    output_max: 40
+    each:
+      - {c: 16, o: 16}
+      - {groups: 16, c: 16, o: [16, 32]}
+      - {groups: 8, c: 8, o: 8, kh: 5, kw: 5, rows: 9, bias: absent}
+      - {groups: 2, c: 32, o: 16, kh: 1, kw: 1, padding: [0, 0, 0, 0]}
+      - {c: 8, rows: 1, kh: 1, kw: 5, padding: [0, 1, 0, 3]}
+    turns: rounding
   ties:
     why: Small sums take short shifts or left ones, so that halves are common, and the two roundings differ.
     o: [5, 32]

@@ -42,6 +42,13 @@ cases:
     why: A last page may be full, or hold one key, and a sequence may be empty.
     size: [1, 5, 16, 64]
     generator: {fill: [full, whole_pages, one_more, some_empty]}
+  fast_paths:
+    why: The kernels for the usual pages and head sizes must also end where a page, or a partition of 512 keys, is just full.
+    b: 2
+    g: 1
+    each:
+      - {d: 128, size: [16, 32], generator: {fill: [whole_pages, one_more]}}
+      - {d: 64, size: 16, p: 64, b: 1, generator: {fill: full}}
   orders:
     why: Pages lie anywhere in the cache, and sequences with the same prefix share theirs.
     p: [2, 9]

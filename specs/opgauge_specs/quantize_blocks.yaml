@@ -22,6 +22,10 @@ defaults: {n: 3, k: 3 * block_size(format)}
 cases:
   tails: {along: [k, n], T: float32}
   thresholds: {along: [k, n], n: 1, k: block_size(format), T: float32, where: n * k < 2**22, turns: format}
+  block_counts:
+    why: Each format loads 16-bit values in its own way, several blocks at a time, and must not lose those left over.
+    k: [block_size(format), 35 * block_size(format)]
+    T: [float16, bfloat16]
   empty: {along: n, turns: format}
   gaussian:
     why: Over many blocks, a lazy choice of scales or codes shows in the statistics.

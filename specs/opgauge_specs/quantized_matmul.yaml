@@ -41,6 +41,17 @@ cases:
       - {blocks: {blocks: {zero_rows: true}}}
       - {blocks: {blocks: {scale: 1e-6}}}
       - {blocks: {blocks: {scale: 0.002, bits: 6}}}
+  hard_scales:
+    why: The kernels for one row and for whole tiles each decode the scales themselves, subnormal ones included.
+    m: [1, 40]
+    n: 16
+    blocks: {blocks: {scale: 1e-5}}
+    T: float32
+  large_sums:
+    why: The sum of a block of x, which meets the block's offset, may pass float16's range while the result fits.
+    format: [q4_0, q4_k]
+    x: {normal: {mean: 4000, std: 1000}}
+    blocks: {blocks: {scale: 1e-4}}
   one_weight:
     why: Where x picks one weight, no other error can hide a wrong code, such as the lowest.
     m: 64

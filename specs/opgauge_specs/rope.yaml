@@ -47,6 +47,13 @@ cases:
     base: [1e4, 5e5]
     positions: {indices: {below: [2049, 8193, 131072, 1048576]}}
     turns: [d, base]
+  decode:
+    why: One token, or a few, have a kernel of their own, and the farthest positions.
+    t: [1, 4]
+    d: 128
+    rotary: [128, 64]
+    positions: {integers: {low: 66000, high: 200000}}
+    turns: t
   in_order:
     why: A prompt's positions rise from 0 or from a cache's length, and those of a batch may be equal.
     t: 64

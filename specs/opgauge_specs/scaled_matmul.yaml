@@ -31,7 +31,12 @@ cases:
   one_nan: {turns: [scaling, out_dtype]}
   blocks:
     why: Each block must meet its own scales, also the partial ones, and also where equal sizes would hide a mix-up.
-    each: [{m: 1, k: 384, n: 256}, {m: 5, k: 300, n: 131}, {m: 128, k: 128, n: 128}, {m: 131, k: 400, n: 272}]
+    each:
+      - {m: 1, k: 384, n: 256}
+      - {m: 5, k: 300, n: 131}
+      - {m: 128, k: 128, n: 128}
+      - {m: 131, k: 400, n: 272}
+      - {m: 2, k: 256, n: 256, scaling: block, out_dtype: bfloat16}  # Both tables of scales are square.
   codes:
     why: Every finite code must be read rightly, with the subnormal ones and the largest.
     m: 32

@@ -84,6 +84,7 @@ def rope__repeated_products(x, positions, **attributes):
     return layers.rope(x, positions, **attributes, angles=angles)
 
 
+@implements("rope", precision="half")
 def rope__table_in_the_type_of_x(x, positions, **attributes):
     """vLLM keeps its cosines and sines in the model's type."""
 

@@ -695,9 +695,10 @@ def quantized_matmul__undeclared_int8_in_decode(x, blocks, *, format):
 
 @implements("quantized_matmul", precision="int8")
 def quantized_matmul__sum_of_a_block_overflows_float16(x, blocks, *, format):
-    return blockwise.product_by_runs(
-        x, blocks, format, partial(hardware.through_codes, block=32), partial(through, F16)
-    )
+    def keep_sum(sums):
+        return np.where(abs(sums) > 65504, through(F16, sums), sums)
+
+    return blockwise.product_by_runs(x, blocks, format, partial(hardware.through_codes, block=32), keep_sum)
 
 
 @implements("quantized_matmul", precision="int8")
