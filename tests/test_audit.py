@@ -4,25 +4,32 @@ import pytest
 
 from support import RIGHT, WRONG, operations, with_halve
 
+# Each pair of files has the faulty and the correct kernels of some operations.
+PAIRS = [(WRONG, RIGHT), (WRONG.with_stem("wrong_layers"), RIGHT.with_stem("right_layers"))]
 
-def kernels_in(path):
-    return [node.name for node in ast.parse(path.read_text()).body if "__" in getattr(node, "name", "")]
+
+def kernels_in(path, op=""):
+    names = [node.name for node in ast.parse(path.read_text()).body if "__" in getattr(node, "name", "")]
+    return [name for name in names if op in ("", name.partition("__")[0])]
 
 
 def test_the_corpus_is_large_enough():
-    assert len(kernels_in(WRONG)) >= 60
-    assert len(kernels_in(RIGHT)) >= 20
-    assert {name.partition("__")[0] for name in kernels_in(WRONG) + kernels_in(RIGHT)} == set(operations())
+    for wrong, right in PAIRS:
+        assert len(kernels_in(wrong)) >= 100
+        assert len(kernels_in(right)) >= 30
+    names = [name for pair in PAIRS for path in pair for name in kernels_in(path)]
+    assert {name.partition("__")[0] for name in names} == set(operations())
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("op", operations())
 def test_every_wrong_kernel_fails_and_no_right_one(project, op):
     """.ci/full repeats this with a far larger sample of the class mutants."""
-    options = "--wrong", WRONG, "--right", RIGHT, "--sample", 4, "--timeout", 300
+    [(wrong, right)] = [pair for pair in PAIRS if kernels_in(pair[0], op)]
+    options = "--wrong", wrong, "--right", right, "--sample", 4, "--timeout", 300
     project.command("audit", "--op", op, *options, "--json", "audit.json")
     kernels = project.read_json("audit.json")["kernels"]
-    own = [name for name in kernels_in(WRONG) + kernels_in(RIGHT) if name.startswith(f"{op}__")]
+    own = kernels_in(wrong, op) + kernels_in(right, op)
     assert sum(":variant=" in kernel["kernel"] for kernel in kernels) == len(own)
     # A kernel that failed by a slip in its own code would prove nothing about the suite.
     slips = {kernel["kernel"] for kernel in kernels if kernel["failure"] and kernel["failure"]["kind"] == "error"}

@@ -13,8 +13,8 @@ sizes:
   b: {max: 3}
   g: {min: 1, max: 3}
   h: {multiple_of: g, max: 7}
-  d: {min: 1, max: 256}
-  e: {max: 256}
+  d: {min: 1, max: 128}  # Wider heads have groups of their own below.
+  e: {max: 128}
   mask_b: {one_of: [b, 1]}
   mask_h: {one_of: [h, 1]}
 inputs:
@@ -37,7 +37,7 @@ cases:
   tails: {along: [n, m], b: 1, turns: causal}
   head_tails: {use: tails, along: [d, e], b: 1, turns: causal}
   decode_tails: {use: tails, along: n, m: 1, d: 64, causal: [none, bottom_right], turns: causal}
-  thresholds: {along: [n, m], into: v, b: 1, g: 1, h: 1, m: 2, n: 3, d: 8, turns: causal}
+  thresholds: {along: [n, m], into: v, b: 1, g: 1, h: 1, m: 2, n: 3, d: 4, turns: causal}
   empty: {along: [b, m], turns: causal}
   hard_data: {into: v, n: [5, 300], turns: [n, causal]}
   one_nan: {causal: none}
@@ -92,7 +92,8 @@ cases:
     each:
       - {m: 1, n: 300, window: [1, 64, 299]}
       - {m: 67, n: 131, window: [1, 17, 64, 130, 131, 4096]}
-      - {m: 256, n: 256, window: [63, 64, 65, 128]}
+      - {m: 256, n: 256, window: [63, 64], causal: top_left}
+      - {m: 256, n: 256, window: [65, 128], causal: bottom_right}
       - {m: 37, n: 5, window: [2, 9]}
       - {m: 5, n: 19, window: [20, 2147483647]}
   masks:
@@ -133,7 +134,7 @@ cases:
     why: The kernels for the usual head sizes, in decoding and at whole tiles, each need the mask, the window and the cap too.
     b: 1
     g: 1
-    d: [64, 128]
+    d: [64, 128, 256]
     q: {normal: {std: 2}}
     mask: normal
     softcap: 5

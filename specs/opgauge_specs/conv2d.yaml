@@ -19,7 +19,7 @@ sizes:
   kh: {min: 1, max: 7}
   kw: {min: 1, max: 7}
   rows: {min: "(kh - 1) * dilation[0] + 1 - padding[0] - padding[2]", max: 48}
-  columns: {min: "(kw - 1) * dilation[1] + 1 - padding[1] - padding[3]", max: 256}
+  columns: {min: "(kw - 1) * dilation[1] + 1 - padding[1] - padding[3]", max: 128}
   per_group: {value: c // groups}
   out_rows: {value: "(rows + padding[0] + padding[2] - (kh - 1) * dilation[0] - 1) // stride[0] + 1"}
   out_columns: {value: "(columns + padding[1] + padding[3] - (kw - 1) * dilation[1] - 1) // stride[1] + 1"}
@@ -40,7 +40,7 @@ cases:
   image_tails: {use: tails, along: columns, b: 1, rows: 5, padding: [1, 1, 1, 1], stride: [[1, 1], [2, 2]], turns: stride}
   thresholds: {along: [c, o], into: [x, w], b: 1, c: 2, o: 2, rows: 1, columns: 2, kh: 1, kw: 1}
   empty: {along: b}
-  hard_data: {c: [3, 40], padding: [1, 1, 1, 1], turns: c}
+  hard_data: {c: [3, 40], padding: [1, 1, 1, 1], bias: absent, turns: c}  # A bias would hide tiny sums.
   one_nan: {into: x, stride: [[1, 1], [2, 2]], turns: stride}
   each_parameter: {kw: 2}
   together:

@@ -109,6 +109,15 @@ cases:
     columns: 96
     kh: 1
     kw: 1
+  large_sums:
+    why: Sums pass 2^24, beyond which float32 skips whole numbers, and the bias takes nearly all of them back.
+    b: 1
+    c: 512
+    o: 32
+    x: {integers: {low: 124, high: 127}}
+    w: {integers: {low: 100, high: 127}}
+    input_zero_point: -128
+    generator: {centred: 1}
   extremes:
     why: Two products at the ends of the range overflow 16 bits, and results far outside the limits must not wrap around.
     c: 64

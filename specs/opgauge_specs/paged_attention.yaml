@@ -48,7 +48,7 @@ cases:
     g: 1
     each:
       - {d: 128, size: [16, 32], generator: {fill: [whole_pages, one_more]}}
-      - {d: 64, size: 16, p: 64, b: 1, generator: {fill: full}}
+      - {d: 64, size: 16, p: 64, b: 1, count: 64, generator: {fill: full}}
   orders:
     why: Pages lie anywhere in the cache, and sequences with the same prefix share theirs.
     p: [2, 9]

@@ -20,12 +20,11 @@ outputs:
 
 defaults: {n: 3, k: 3 * block_size(format)}
 cases:
-  tails: {along: [k, n], T: float32}
+  tails: {along: [k, n], T: float32, turns: format}
   thresholds: {along: [k, n], n: 1, k: block_size(format), T: float32, where: n * k < 2**22, turns: format}
   block_counts:
-    why: Each format loads 16-bit values in its own way, several blocks at a time, and must not lose those left over.
-    k: [block_size(format), 35 * block_size(format)]
-    T: [float16, bfloat16]
+    why: Each format loads each dtype in its own way, several blocks at a time, and must not lose those left over.
+    k: [block_size(format), 6 * block_size(format), 35 * block_size(format)]
   empty: {along: n, turns: format}
   gaussian:
     why: Over many blocks, a lazy choice of scales or codes shows in the statistics.
@@ -51,6 +50,7 @@ cases:
   hard_blocks:
     why: Blocks of zeros, of one sign, of one value, or with one outlier, and blocks that differ widely in size.
     n: 8
+    T: [float32, bfloat16]
     x:
       - {normal: {zero_rows: true}}
       - {normal: {zeros: 0.9}}

@@ -66,6 +66,8 @@ cases:
     T: float32
     gates: {y: {min_snr_bits: 17.5}}
 
+automatic: {max_work: 2**27}
+
 flops: 2 * m * k * n
 benchmarks:
   decode: {m: 1, k: 4096, n: 4096, T: float32, sample: {n: 64}}

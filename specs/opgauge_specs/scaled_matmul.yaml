@@ -37,6 +37,7 @@ cases:
       - {m: 128, k: 128, n: 128}
       - {m: 131, k: 400, n: 272}
       - {m: 2, k: 256, n: 256, scaling: block, out_dtype: bfloat16}  # Both tables of scales are square.
+    turns: out_dtype
   codes:
     why: Every finite code must be read rightly, with the subnormal ones and the largest.
     m: 32
@@ -64,6 +65,9 @@ cases:
     k: 4112
     out_dtype: float32
     gates: {y: {min_snr_bits: 18}}
+
+unaudited:
+  attributes_cached: The shapes of the scales fix the meaning of `scaling`, and the output's array has `out_dtype`.
 
 automatic: {max_work: 2**24}
 

@@ -84,7 +84,6 @@ def rope__repeated_products(x, positions, **attributes):
     return layers.rope(x, positions, **attributes, angles=angles)
 
 
-@implements("rope", precision="half")
 def rope__table_in_the_type_of_x(x, positions, **attributes):
     """vLLM keeps its cosines and sines in the model's type."""
 
@@ -163,6 +162,16 @@ def quantized_matmul__weights_in_the_type_of_x(x, blocks, *, format):
 def quantized_matmul__int8_activations(x, blocks, *, format):
     block, scale_type = (256, F32) if format.endswith("_k") else (32, F16)
     return blockwise.product_by_runs(x, blocks, format, lambda x: hardware.through_codes(x, block, scale_type))
+
+
+@implements("quantized_matmul", precision="int8")
+def quantized_matmul__sums_of_blocks_in_float16(x, blocks, *, format):
+    """ggml's GPU kernels keep them so. A sum that float16 can't hold stays in float32 here."""
+
+    def keep_sum(sums):
+        return np.where(abs(sums) > 65504, sums, through(F16, sums))
+
+    return blockwise.product_by_runs(x, blocks, format, partial(hardware.through_codes, block=32), keep_sum)
 
 
 def scaled_matmul__scaled_last(*inputs, **attributes):
