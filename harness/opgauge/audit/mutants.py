@@ -41,7 +41,7 @@ class Call:
         return self.rounded(self.values())
 
     def rounded(self, values: Sequence[Array]) -> list[Array]:
-        return [np.array(round_to(value, array.dtype)) for value, array in zip(values, self.out, strict=True)]
+        return [np.array(round_to(v, array.dtype), order="C") for v, array in zip(values, self.out, strict=True)]
 
     def on(self, change: Callable[[Tensor, Array], Array]) -> "Call":
         """The same call on changed copies of the inputs."""

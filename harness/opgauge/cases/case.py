@@ -48,6 +48,12 @@ class Draw:
     def is_plain(self) -> bool:
         return self.distribution == "normal" and not self.parameters
 
+    @property
+    def is_ordinary(self) -> bool:
+        """Whether it is drawn as an input of its kind is by default, but for one large element."""
+        is_usual = self.distribution in ("normal", "indices", "blocks", "codes")
+        return is_usual and self.parameters.keys() <= {"below", "format", "peak"}
+
     def make(self, rng: np.random.Generator, earlier: Mapping[str, Array | None], quick: bool = False) -> Array:
         """With `quick`, a large Gaussian array is cut from a stock that is drawn only once."""
         shape, dtype = self.layout

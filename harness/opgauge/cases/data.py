@@ -25,6 +25,7 @@ class CaseData:
     gates: Gates = field(default_factory=dict)
     sample: Mapping[str, int] = field(default_factory=dict)
     skew: int = 0  # elements between each array's start and a 64-byte boundary
+    is_ordinary: bool = False  # The case is there for its sizes or attributes, and not for hard data or for a gate.
 
 
 def make_data(op: Operation, case: Case, seed: int) -> CaseData:
@@ -41,6 +42,7 @@ def make_data(op: Operation, case: Case, seed: int) -> CaseData:
         views=case.views,
         gates=case.gates,
         sample=case.sample,
+        is_ordinary=case.is_automatic or (not case.gates and all(d.is_ordinary for d in case.draws.values() if d)),
     )
 
 

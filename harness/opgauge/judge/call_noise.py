@@ -1,5 +1,6 @@
 """The rounding noise of one call: that of the working type, and what each precision level adds to it."""
 
+import functools
 import itertools
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -65,8 +66,7 @@ class CallNoise:
         found: Iterator[list[Array]] = (run.deviations for run in itertools.chain([first], runs))
         if also := self._formulas().get("also"):  # Most kernels pass at the first stage, which is spared its cost.
             others = (run.deviations for run in self._runs(also, ACCURATE, roundoff, start=STAGES[0]))
-            pairs = itertools.zip_longest(found, itertools.chain([None] * STAGES[0], others))
-            found = (_largest([each for each in pair if each]) for pair in pairs)
+            found = _joined_later(found, others)
         return Noise(list(map(np.multiply, deviations, scales)) for deviations in found)
 
     def of_long_sums(self) -> Noise | None:
@@ -95,9 +95,13 @@ class CallNoise:
         if precision == ACCURATE or self.is_float64:
             return None
         sources: list[Iterator[list[Array]]] = []
+        later: list[Iterator[list[Array]]] = []
         tables: list[list[Array]] = []
         for level, formula in self._formulas().items():
             if level not in precision:
+                continue
+            if sources and level == "standard":  # Most kernels pass at the first stage, which is spared its cost.
+                later.append(run.deviations for run in self._runs(formula, precision, U, start=STAGES[0]))
                 continue
             runs = self._runs(formula, precision, 0 if level == "accurate" else U)
             if not (first := next(runs, None)):
@@ -111,7 +115,10 @@ class CallNoise:
         if not sources:
             return None
         is_narrow = [layout.dtype != np.float64 for layout in self.call.layouts]  # no level is about float64
-        largest = itertools.chain(tables[1:], map(_largest, zip(*sources, strict=False)))
+        largest: Iterator[list[Array]] = functools.reduce(
+            _joined_later, later, map(_largest, zip(*sources, strict=False))
+        )
+        largest = itertools.chain(tables[1:], largest)
         return Noise((list(map(np.where, is_narrow, each, itertools.repeat(0))) for each in largest), self.values)
 
     def _formulas(self) -> dict[str, Formula]:
@@ -175,6 +182,12 @@ class CallNoise:
             lean = U * (entry + np.sign(entry) * (0 if reference.slack is None else reference.slack))
             for rounded in (round_to(entry - lean, _FLOAT16), round_to(entry + lean, _FLOAT16)):
                 yield [np.asarray(np.nan_to_num(rounded - y, posinf=0, neginf=0) / MARGIN)]
+
+
+def _joined_later(runs: Iterator[list[Array]], others: Iterator[list[Array]]) -> Iterator[list[Array]]:
+    """The larger deviations of two formulas, of which the second has no runs in the first stage."""
+    pairs = itertools.zip_longest(runs, itertools.chain([None] * STAGES[0], others))
+    return (_largest([each for each in pair if each]) for pair in pairs)
 
 
 def _largest(by_formula: Sequence[Sequence[Array]]) -> list[Array]:

@@ -18,12 +18,17 @@ from opgauge.spec.model import Inputs
 
 class Truth:
     def __init__(
-        self, call: ReferenceCall, sample: Mapping[str, int] | None = None, is_elementwise: bool = False
+        self,
+        call: ReferenceCall,
+        sample: Mapping[str, int] | None = None,
+        is_elementwise: bool = False,
+        is_ordinary: bool = False,
     ) -> None:
         """Noise that only tightens a bound is measured on the `sample`, and not at all if the call `is_elementwise`."""
         self.call = call
         self.sample = sample or {}
         self.is_elementwise = is_elementwise
+        self.is_ordinary = is_ordinary  # whether neighbouring elements have about the same noise
         self.caveat = ""  # about the bound, once the references are known
         self._added: dict[Precision, Noise | None] = {}
         self._others: dict[Precision, Truth] = {}
@@ -78,7 +83,7 @@ class Truth:
 
     def _like(self, inputs: Inputs, precision: Precision) -> "Truth":
         call = ReferenceCall(self.call.op, inputs, self.call.attributes, precision)
-        return Truth(call, self.sample, self.is_elementwise)
+        return Truth(call, self.sample, self.is_elementwise, self.is_ordinary)
 
     @functools.cached_property
     def _evaluated(self) -> list[Reference]:

@@ -15,7 +15,7 @@ from opgauge.judge.gates import broken_gate, loosened
 from opgauge.judge.reference import Reference, ReferenceCall, as_references
 from opgauge.judge.truth import Truth
 from opgauge.rounding.levels import ACCURATE, STANDARD, Precision
-from opgauge.rounding.noise import STAGES, Noise
+from opgauge.rounding.noise import STAGES, Noise, pooled
 from opgauge.spec.model import Attributes, Inputs, Operation
 
 Outputs = Sequence[Array | None]  # None for one that the kernel doesn't give
@@ -168,6 +168,8 @@ def _against_noise(worst_case: Comparison, output: int, truth: Truth, precision:
         return worst_case
     if is_settled and not worst_case.conforms and not _added_noise(bound, truth, precision):
         return worst_case
+    if truth.is_ordinary and (early := _after_few_runs(worst_case, output, truth, precision)):
+        return worst_case if is_settled and worst_case.conforms else early
     noise = truth.noise if has_slack else None
     found = worst_case
     for stage in range(_STEADY_STAGE if not is_settled and truth.has_long_sums else 0, len(STAGES)):
@@ -183,6 +185,23 @@ def _against_noise(worst_case: Comparison, output: int, truth: Truth, precision:
         if stage >= _STEADY_STAGE and _is_hopeless(found):
             break
     return found
+
+
+def _after_few_runs(worst_case: Comparison, output: int, truth: Truth, precision: Precision) -> Comparison | None:
+    """A pass against the noise that neighbours share. A failure always takes all the runs."""
+    bound = worst_case.bound
+    needs_level = bound.has_worst_case and not worst_case.conforms
+    noise = truth.noise if bound.constants.get("slack") and not needs_level else None
+    for stage in range(_STEADY_STAGE):
+        tight = bound.with_noise(pooled(noise.at(stage)[output].elements) if noise else 0)
+        if noise and (found := worst_case.against(tight)).conforms:
+            return found
+        if added := _added_noise(bound, truth, precision):
+            reach = added.at(stage)[output]
+            found = worst_case.against(tight.widened(pooled(reach.elements)))
+            if found.conforms and found.with_gain_limit(reach.gain).conforms:
+                return found
+    return None
 
 
 def _needs_no_noise(worst_case: Comparison, truth: Truth) -> bool:

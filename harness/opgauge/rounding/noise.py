@@ -14,6 +14,8 @@ STAGES = (2, 4, 8, 16, 32)
 # run, which is √3 times its usual one, and the largest of 32 runs is about 2.3 deviations. So with this margin the
 # bound is 10 real deviations, and about one element in 10^9 of a right kernel lies beyond it.
 MARGIN = 2.5
+_NEIGHBOURS = 16
+_MOST_GAIN = 50
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,22 @@ class Reach:
 
     elements: Array  # to each element
     gain: float  # to `gain_of` all its errors
+
+
+def pooled(reach: Array) -> Array:
+    """What the reach will grow to, judged after the first runs from each element's neighbours.
+
+    On ordinary data, neighbours have about the same noise, so together they show what more runs would show of each.
+    This gives 4 to 5 of their deviations, where all the runs give nearly 6. An element that has moved far less than its
+    neighbours is not like them, and gains little.
+    """
+    flat = reach.reshape(-1)
+    if not flat.size:
+        return reach
+    starts = np.arange(0, flat.size, _NEIGHBOURS)
+    squares = np.add.reduceat(np.square(np.where(np.isfinite(flat), flat, 0)), starts)
+    typical = np.sqrt(squares / _NEIGHBOURS).repeat(_NEIGHBOURS)[: flat.size]
+    return np.asarray(np.clip(1.25 * typical, flat, _MOST_GAIN * flat))
 
 
 def gain_of(errors: Array, values: Array) -> float:

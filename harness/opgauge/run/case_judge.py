@@ -75,7 +75,9 @@ class CaseJudge:
     def output_judge(self, name: str) -> OutputJudge:
         if name not in self.judges:
             inputs, attributes = self.arguments[name]
-            truth = Truth(ReferenceCall(self.op, inputs, attributes), self.data.sample)
+            truth = Truth(
+                ReferenceCall(self.op, inputs, attributes), self.data.sample, is_ordinary=self.data.is_ordinary
+            )
             self.judges[name] = OutputJudge(self.op, inputs, attributes, self.data.gates if name == OWN else {}, truth)
         return self.judges[name]
 

@@ -46,6 +46,6 @@ def coverage(study: Study, axes: Sequence[Axis], cases: Iterable[Case]) -> Cover
         for dtypes, templates in study.forms[0].templates.items():
             if (dtypes, combination) in seen:
                 entered.append((dtypes, combination))
-            elif smallest := next(filter(None, (case_in(study, t, axes, dict(combination)) for t in templates)), None):
-                holes.append(Hole(combination, smallest))
+            elif fitting := [*filter(None, (case_in(study, t, axes, dict(combination)) for t in templates))]:
+                holes.append(Hole(combination, min(fitting, key=lambda case: case.elements)))
     return Coverage(entered, holes)

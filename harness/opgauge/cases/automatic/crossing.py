@@ -102,12 +102,16 @@ def crossed(study: Study, axes: Sequence[Axis], templates: Sequence[Case]) -> It
         first = pick(templates, describe(combination), templates[0].dtype)
         tries = [(first, _filled(axes, combination, waiting))] if len(axes) > STRENGTH else []
         tries += [(template, dict(combination)) for template in dict.fromkeys([first, *templates])]
+        costly = None
         for template, classes in tries:
-            if case := case_in(study, template, axes, classes, vary=True):
+            if (case := case_in(study, template, axes, classes, vary=True)) and study.admits(case):
                 for each in itertools.combinations([(a, classes.get(a, ONE)) for a in axes], len(combination)):
                     waiting.pop(each, None)
                 yield case
                 break
+            costly = costly or case
+        else:  # It is left to the suite `large`, and so counts for no other combination.
+            yield from filter(None, [costly])
         waiting.pop(combination, None)
 
 
