@@ -16,6 +16,19 @@ import opgauge
 from opgauge import Array, Attributes, Backend, Contract, DType, Inputs, Kernel, Operation
 from opgauge_specs import is_built_in
 
+# The module that each peer needs.
+LIBRARIES = {
+    "torch": "torch",
+    "faiss": "faiss",
+    "jax": "jax",
+    "xnnpack": "ai_edge_litert",
+    "ggml": "ggml",
+    "onnxruntime": "onnxruntime",
+    "simsimd": "simsimd",
+    "plain-numpy": "numpy",
+}
+_ONLY_ON_A_CPU = ("xnnpack", "ggml", "onnxruntime", "simsimd")
+
 
 class Peer(Backend):
     """Stands in for the backend that the module `opgauge_peers.NAME_peer` makes."""
@@ -26,8 +39,11 @@ class Peer(Backend):
 
     @functools.cached_property
     def _real(self) -> Backend:
+        device = self.options.get("device", "auto")
+        if self.name in _ONLY_ON_A_CPU and device not in ("auto", "cpu"):
+            raise opgauge.SetupError(f"{self.name} runs only on a CPU")
         module = importlib.import_module(f"{__name__}.{self.name.replace('-', '_')}_peer")
-        backend: Backend = module.make_backend(self.options.get("device", "auto"))
+        backend: Backend = module.make_backend(device)
         backend.precision_option = self.precision_option
         return backend
 
@@ -78,5 +94,4 @@ class _Validated(Kernel):
 
 @opgauge.hookimpl
 def opgauge_backends() -> list[Backend]:
-    libraries = {"torch": "torch", "faiss": "faiss", "jax": "jax", "xnnpack": "ai_edge_litert", "plain-numpy": "numpy"}
-    return [Peer(name, library) for name, library in libraries.items()]
+    return [Peer(name, library) for name, library in LIBRARIES.items()]

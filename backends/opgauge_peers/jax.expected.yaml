@@ -35,6 +35,8 @@ failures:
       - l2_normalize/extreme/epsilon:0/data:underflowing/bfloat16
       - rms_norm/extreme/data:overflowing/float32
       - rms_norm/extreme/data:overflowing/bfloat16
+      - add_rms_norm/extreme/data:overflowing/float32
+      - add_rms_norm/extreme/data:overflowing/bfloat16
       - layer_norm/extreme/data:overflowing/float32
       - layer_norm/extreme/data:overflowing/bfloat16
     kinds: [wrong]

@@ -41,6 +41,11 @@ def rms_norm(x: Any, scale: Any, *, epsilon: Any) -> Any:
     return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon) * scale
 
 
+def add_rms_norm(x: Any, residual: Any, scale: Any, *, epsilon: Any) -> Any:
+    total = x.astype(jnp.float32) + residual
+    return rms_norm(total, scale, epsilon=epsilon).astype(x.dtype), total.astype(x.dtype)
+
+
 def _in_float32(function: Callable[..., Any]) -> Callable[..., Any]:
     """JAX would round each step to the inputs' type."""
     return lambda *arrays, **attributes: function(*map(jnp.float32, arrays), **attributes).astype(arrays[0].dtype)
@@ -55,12 +60,27 @@ _WIDENED: dict[str, Callable[..., Any]] = {
     "sigmoid": jax.nn.sigmoid,
     "gelu": lambda x, *, approximate: jax.nn.gelu(x, approximate == "tanh"),
     "silu": jax.nn.silu,
+    "swiglu": lambda gate, up: jax.nn.silu(gate) * up,
 }
 
 
 def matmul(a: Any, b: Any) -> Any:
     """With the default precision, a GPU would round float32 operands to TF32, which has 11 bits."""
     return jnp.matmul(a, b, precision="highest", preferred_element_type=jnp.float32).astype(a.dtype)
+
+
+def conv2d(x: Any, w: Any, bias: Any, *, stride: Any, padding: Any, dilation: Any, groups: int) -> Any:
+    y = jax.lax.conv_general_dilated(
+        x,
+        w,
+        window_strides=stride,
+        padding=[padding[::2], padding[1::2]],
+        rhs_dilation=dilation,
+        feature_group_count=groups,
+        precision="highest",
+        preferred_element_type=jnp.float32,
+    )
+    return (y if bias is None else y + bias[:, None, None]).astype(x.dtype)
 
 
 def pairwise_distance(queries: Any, vectors: Any, *, metric: str, p: Any = None) -> Any:
@@ -118,7 +138,7 @@ class _JaxKernel(Kernel):
 
 class _Jax(FunctionBackend):
     def __init__(self, device: str) -> None:
-        functions = (layer_norm, l2_normalize, pairwise_distance, knn, dequantize, matmul)
+        functions = (layer_norm, l2_normalize, add_rms_norm, pairwise_distance, knn, dequantize, matmul, conv2d)
         widened = {name: _in_float32(function) for name, function in _WIDENED.items()}
         super().__init__("jax", {function.__name__: function for function in functions} | widened)
         self.place = jax.local_devices(backend=None if device == "auto" else device)[0]

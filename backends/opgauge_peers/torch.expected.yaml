@@ -35,6 +35,8 @@ failures:
       - l2_normalize/extreme/epsilon:0/data:subnormal/bfloat16
       - rms_norm/extreme/data:overflowing/float32
       - rms_norm/extreme/data:overflowing/bfloat16
+      - add_rms_norm/extreme/data:overflowing/float32
+      - add_rms_norm/extreme/data:overflowing/bfloat16
       - layer_norm/extreme/data:overflowing/float32
       - layer_norm/extreme/data:overflowing/bfloat16
     kinds: [wrong]
@@ -55,3 +57,10 @@ failures:
       - matmul/extreme/data:overflowing/float32
       - matmul/extreme/data:overflowing/bfloat16
     kinds: [wrong]
+  - reason: A convolution in bfloat16 spreads a NaN or an infinity to an output whose window ends just before it.
+    cases:
+      - conv2d/one_nan/*/bfloat16
+      - conv2d/extreme/data:one_infinity/bfloat16
+    kinds: [wrong]
+    ceiling: {relative_l2: 0.004, wrong_share: 0.1}
+    sometimes: true  # only with AVX-512's bfloat16 products, and where the seed puts the value

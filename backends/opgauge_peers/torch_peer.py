@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opgauge import Attributes, Contract, DType, Kernel, Operation, TensorBackend, TensorKernel
+from opgauge import Array, Attributes, Contract, DType, Inputs, Kernel, Operation, TensorBackend, TensorKernel
+from opgauge_peers.masks import is_top_left, joined_mask
 from opgauge_peers.padding import pad_neighbours
 
 
@@ -26,6 +27,33 @@ def rms_norm(x: Tensor, scale: Tensor, *, epsilon: float) -> Tensor:
     return torch.nn.functional.rms_norm(x, x.shape[-1:], scale, epsilon)
 
 
+def add_rms_norm(x: Tensor, residual: Tensor, scale: Tensor, *, epsilon: float) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    return rms_norm(total, scale, epsilon=epsilon), total
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *, scale: float, causal: str, window: int, softcap: float
+) -> Tensor:
+    """`_Attention` has put all but the plain causal rule into the mask."""
+    is_causal = mask is None and is_top_left(q.shape[2], k.shape[2], causal, window)
+    return torch.nn.functional.scaled_dot_product_attention(
+        q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=True
+    )
+
+
+def conv2d(x: Tensor, w: Tensor, bias: Tensor | None, *, padding: Sequence[int], **geometry: Any) -> Tensor:
+    """The kernel pads both ends of an axis alike, so any other padding is a step of its own."""
+    top, left, bottom, right = padding
+    if (top, left) == (bottom, right):
+        return torch.nn.functional.conv2d(x, w, bias, padding=(top, left), **geometry)
+    return torch.nn.functional.conv2d(torch.nn.functional.pad(x, (left, right, top, bottom)), w, bias, **geometry)
+
+
+def scaled_matmul(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, *, scaling: str, out_dtype: str) -> Tensor:
+    return torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=getattr(torch, out_dtype))
+
+
 _DIRECT: dict[str, Any] = {
     "matmul": torch.matmul,
     "softmax": lambda x, *, axis: torch.softmax(x, axis),
@@ -35,6 +63,7 @@ _DIRECT: dict[str, Any] = {
     "sigmoid": torch.sigmoid,
     "gelu": torch.nn.functional.gelu,
     "silu": torch.nn.functional.silu,
+    "swiglu": lambda gate, up: torch.nn.functional.silu(gate).mul_(up),
 }
 
 
@@ -89,6 +118,18 @@ class _LayerNorm(TensorKernel):
         return super().download((transfer, (y, mean, variance)))
 
 
+class _Attention(TensorKernel):
+    """A model makes its mask once for all layers, so that is outside the timed call."""
+
+    def upload(self, inputs: Inputs, out: Sequence[Array]) -> Any:
+        q, k, v, mask = inputs
+        assert q is not None and k is not None
+        rule = self.function.attributes["causal"], self.function.attributes["window"]
+        if mask is not None or not is_top_left(q.shape[2], k.shape[2], *rule):
+            mask = joined_mask(q, k, mask, *rule)
+        return super().upload([q, k, v, mask], out)
+
+
 class _Search(TensorKernel):
     def download(self, results: Any) -> Any:
         distances, indices = super().download(results)
@@ -100,9 +141,11 @@ _DISTANCES = [
     Contract(where="metric == 'l2' and max(m, n) > 25", precision="fast"),
     Contract(where="metric in ['inner_product', 'l1', 'l2', 'lp', 'linf']"),
 ]
-_CONTRACTS = {
+_CONTRACTS: dict[str, Contract | list[Contract]] = {
     "pairwise_distance": _DISTANCES,
     "knn": _DISTANCES,
+    "attention": Contract(where="softcap == 0"),
+    "scaled_matmul": Contract(where="scaling != 'block'"),
     # Along any axis but the last, each term is rounded to the input's type before the division.
     "softmax": [Contract(where="T != 'float32' and axis not in [-1, rank(dims) - 1]", precision="half"), Contract()],
     # Along the last axis, the sum is rounded to the input's type before its logarithm is taken.
@@ -129,7 +172,7 @@ class _Torch(TensorBackend):
         return _CONTRACTS.get(op.name, Contract())
 
     def prepare(self, op: Operation, dtypes: Mapping[str, DType], attributes: Attributes) -> Kernel:
-        kind = {"layer_norm": _LayerNorm, "knn": _Search}.get(op.name, TensorKernel)
+        kind = {"layer_norm": _LayerNorm, "attention": _Attention, "knn": _Search}.get(op.name, TensorKernel)
         function = self.functions[op.name]
         return kind(
             _with_tf32(function) if "tf32" in self.precision_option else function, attributes, self.torch_device
@@ -140,4 +183,5 @@ def make_backend(device: str) -> TensorBackend:
     warnings.filterwarnings("ignore", r"var_mean\(\): degrees of freedom")  # an empty batch is valid
     warnings.filterwarnings("ignore", "torch.quantize_per_tensor, ")  # deprecated, but still the only way in
     functions = (layer_norm, l2_normalize, rms_norm, pairwise_distance, knn, sigmoid_qu8, leaky_relu_qu8)
-    return _Torch("torch", {function.__name__: function for function in functions} | _DIRECT, device)
+    layers = (add_rms_norm, attention, conv2d, scaled_matmul)
+    return _Torch("torch", {function.__name__: function for function in (*functions, *layers)} | _DIRECT, device)

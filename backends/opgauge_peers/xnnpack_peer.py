@@ -4,61 +4,54 @@ import importlib.metadata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
-from ai_edge_litert.interpreter import Interpreter
 
-from opgauge import Array, Attributes, Backend, Contract, DType, Inputs, Kernel, Operation, SetupError, cpu_count
+from opgauge import Array, Attributes, Backend, Contract, DType, Inputs, Kernel, Operation
+from opgauge_peers.litert_model import CODES, Model, convolution
 
-_CODES, _OPTIONS = schema.BuiltinOperator, schema.BuiltinOptions
 _OPERATORS = {
-    "sigmoid_qu8": _CODES.LOGISTIC,
-    "leaky_relu_qu8": _CODES.LEAKY_RELU,
-    "exp": _CODES.EXP,
-    "tanh": _CODES.TANH,
-    "sigmoid": _CODES.LOGISTIC,
-    "gelu": _CODES.GELU,
-    "softmax": _CODES.SOFTMAX,
-    "matmul": _CODES.BATCH_MATMUL,
+    "sigmoid_qu8": CODES.LOGISTIC,
+    "leaky_relu_qu8": CODES.LEAKY_RELU,
+    "exp": CODES.EXP,
+    "tanh": CODES.TANH,
+    "sigmoid": CODES.LOGISTIC,
+    "gelu": CODES.GELU,
+    "softmax": CODES.SOFTMAX,
+    "matmul": CODES.BATCH_MATMUL,
+    "conv2d": CODES.CONV_2D,
+    "conv2d_qs8": CODES.CONV_2D,
 }
 
 
-def _options(code: int, attributes: Attributes) -> tuple[int, Any]:
+def _options(code: int, attributes: Attributes) -> Any:
     match code:
-        case _CODES.LEAKY_RELU:
-            return _OPTIONS.LeakyReluOptions, schema.LeakyReluOptionsT(alpha=attributes["negative_slope"])
-        case _CODES.GELU:
-            return _OPTIONS.GeluOptions, schema.GeluOptionsT(approximate=attributes["approximate"] == "tanh")
-        case _CODES.SOFTMAX:
-            return _OPTIONS.SoftmaxOptions, schema.SoftmaxOptionsT(beta=1.0)
-        case _CODES.BATCH_MATMUL:
-            return _OPTIONS.BatchMatMulOptions, schema.BatchMatMulOptionsT()
-    return _OPTIONS.NONE, None
+        case CODES.LEAKY_RELU:
+            return schema.LeakyReluOptionsT(alpha=attributes["negative_slope"])
+        case CODES.GELU:
+            return schema.GeluOptionsT(approximate=attributes["approximate"] == "tanh")
+        case CODES.SOFTMAX:
+            return schema.SoftmaxOptionsT(beta=1.0)
+        case CODES.BATCH_MATMUL:
+            return schema.BatchMatMulOptionsT()
+    return None
 
 
-def _model(code: int, shapes: Sequence[Sequence[int]], q: Attributes) -> bytes:
-    """The last shape is the output's."""
-
-    def tensor(side: str, shape: Sequence[int]) -> Any:
-        if f"{side}_scale" not in q:
-            return schema.TensorT(shape=list(shape), type=schema.TensorType.FLOAT32, name=side)
-        quantization = schema.QuantizationParametersT(scale=[q[f"{side}_scale"]], zeroPoint=[q[f"{side}_zero_point"]])
-        return schema.TensorT(shape=list(shape), type=schema.TensorType.UINT8, name=side, quantization=quantization)
-
-    *inputs, output = range(len(shapes))
-    operator = schema.OperatorT(inputs=inputs, outputs=[output])
-    operator.builtinOptionsType, operator.builtinOptions = _options(code, q)
-    tensors = [*(tensor("input", shape) for shape in shapes[:-1]), tensor("output", shapes[-1])]
-    graph = schema.SubGraphT(tensors=tensors, inputs=inputs, outputs=[output], operators=[operator])
-    kind = schema.OperatorCodeT(builtinCode=code, deprecatedBuiltinCode=min(code, 127))  # the old field is one byte
-    model = schema.ModelT(version=3, operatorCodes=[kind], subgraphs=[graph], buffers=[schema.BufferT()])
-    builder = flatbuffers.Builder()
-    builder.Finish(model.Pack(builder), b"TFL3")
-    return bytes(builder.Output())
+def _quantization(side: str, q: Attributes) -> tuple[list[float], int]:
+    return ([q[f"{side}_scale"]], q[f"{side}_zero_point"]) if f"{side}_scale" in q else ([], 0)
 
 
-class _Model(Kernel):
+def _delegated(model: Model) -> Any:
+    """LiteRT falls back on its own kernels without a word, and those aren't the ones under test."""
+    interpreter = model.interpreter()
+    [output] = interpreter.get_output_details()
+    delegates = [op for op in interpreter._get_ops_details() if op["op_name"] == "DELEGATE"]
+    if not any(output["index"] in op["outputs"] for op in delegates):
+        raise NotImplementedError("LiteRT doesn't hand these parameters to XNNPACK")
+    return interpreter
+
+
+class _Operator(Kernel):
     """LiteRT's softmax takes only the last axis, so another one is moved there outside the timed call."""
 
     def __init__(self, code: int, attributes: Attributes) -> None:
@@ -73,12 +66,11 @@ class _Model(Kernel):
             return None, np.zeros_like(out[0])
         shapes = tuple(array.shape for array in (*arrays, y))
         if shapes not in self.interpreters:
-            model = Interpreter(model_content=_model(self.code, shapes, self.attributes), num_threads=cpu_count())
-            model.allocate_tensors()
-            # LiteRT falls back on its own kernels without a word, and those aren't the ones under test.
-            if not any(op["op_name"] == "DELEGATE" for op in model._get_ops_details()):
-                raise NotImplementedError("LiteRT doesn't hand these parameters to XNNPACK")
-            self.interpreters[shapes] = model
+            model = Model()
+            operands = [model.input(array, *_quantization("input", self.attributes)) for array in arrays]
+            output = model.tensor(y, *_quantization("output", self.attributes))
+            model.apply(self.code, operands, output, _options(self.code, self.attributes))
+            self.interpreters[shapes] = _delegated(model)
         for i, array in enumerate(arrays):
             self.interpreters[shapes].set_tensor(i, array)
         return self.interpreters[shapes], len(arrays)
@@ -98,6 +90,29 @@ class _Model(Kernel):
         return y.swapaxes(attributes["axis"], -1) if "axis" in attributes else y
 
 
+class _Convolution(_Operator):
+    """LiteRT has the channels last, so those of floats are moved there outside the timed call."""
+
+    def upload(self, inputs: Inputs, out: Sequence[Array]) -> Any:
+        x, w, y = (np.asarray(array) for array in (*inputs[:2], *out))
+        if not y.size:
+            return None, np.zeros_like(y)
+        scales = []
+        if x.dtype == np.int8:
+            multiplier, shift = map(np.asarray, inputs[3:])
+            scales = np.ldexp(multiplier, shift - 31).tolist()
+        else:
+            x, w, y = (np.moveaxis(array, 1, -1) for array in (x, w, y))
+        interpreter = _delegated(convolution(x, w, inputs[2], y, self.attributes, scales))
+        interpreter.set_tensor(0, x)
+        interpreter.invoke()  # The first run sets XNNPACK's operators up, which a timed call shouldn't include.
+        return interpreter, interpreter.get_output_details()[0]["index"]
+
+    def download(self, results: Any) -> Any:
+        y = super().download(results)
+        return np.moveaxis(y, -1, 1) if results[0] and y.dtype != np.int8 else y
+
+
 class _Xnnpack(Backend):
     name = "xnnpack"
 
@@ -112,13 +127,14 @@ class _Xnnpack(Backend):
             # Both multipliers are held in 16 bits, of which 8 are fractional.
             ratio = "float32(input_scale / output_scale)"
             return Contract(where=f"{ratio} <= 128 and float32({ratio} * negative_slope) >= 2**-8", precision="fast")
+        if op.name == "conv2d_qs8":
+            return Contract(precision="fast")  # It scales its sums in float32.
         return Contract(where="T == 'float32'") if op.dtypes else Contract()  # The adapter builds no 16-bit models.
 
     def prepare(self, op: Operation, dtypes: Mapping[str, DType], attributes: Attributes) -> Kernel:
-        return _Model(_OPERATORS[op.name], attributes)
+        code = _OPERATORS[op.name]
+        return (_Convolution if code == CODES.CONV_2D else _Operator)(code, attributes)
 
 
 def make_backend(device: str) -> Backend:
-    if device not in ("auto", "cpu"):
-        raise SetupError("XNNPACK runs only on a CPU")
     return _Xnnpack()
