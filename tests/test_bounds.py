@@ -8,8 +8,10 @@ from hypothesis import strategies as st
 from kernels import parts
 from opgauge import DTYPES, Reference, round_to
 from opgauge.judge.bounds import Bound
+from opgauge.judge.comparison import Score
 from opgauge.judge.gates import broken_gate
 from opgauge.judge.verdict import OutputJudge
+from opgauge.rounding.noise import pooled
 from opgauge.spec.model import Tolerance
 from support import operations
 
@@ -72,12 +74,15 @@ def test_rules(got, value, rule, passes):
 
 
 def test_gates_count_only_what_lies_clear_of_the_bound():
-    limits, stats = bound([1.0, 1e-9, -1.0], atol=1e-6), {"snr_bits": np.inf, "weighted_average_l1": 0.5}
+    limits = bound([1.0, 1e-9, -1.0], atol=1e-6)
+    stats = Score(share=0, relative_l2=0.2, stats={"snr_bits": np.inf, "weighted_average_l1": 0.5})
     gates = {"min_snr_bits": 20, "max_sign_flips": 0, "max_rounded_to_zero": 0}
     assert broken_gate(gates, stats, limits, np.array([1, -1e-9, -1])) is None
     assert "1 sign flips" in broken_gate(gates, stats, limits, np.array([1, 0, 1]))
     assert "1 values rounded to zero" in broken_gate(gates, stats, limits, np.array([0, 0, -1]))
     assert "weighted L1" in broken_gate({"max_weighted_l1": 0.1}, stats, limits, np.ones(3))
+    assert "relative L2" in broken_gate({"max_relative_l2": 0.1}, stats, limits, np.ones(3))
+    assert broken_gate({"max_relative_l2": 0.3}, stats, limits, np.ones(3)) is None
 
 
 magnitudes = st.one_of(st.just(0.0), st.floats(2.0**-20, 2.0**20, width=32), st.floats(1000, 1001, width=32))
@@ -109,3 +114,8 @@ def test_norm_bounds_hold_in_any_order(columns, total, dtype):
     got = parts.layer_norm(x, scale, bias, 1e-5, lambda wide: parts.two_pass(wide, total))
     assert fault("layer_norm", [x, scale, bias], got) is None
     assert fault("l2_normalize", [x], [parts.l2_normalize(x, 0, 1e-10, total)], axis=0) is None
+
+
+def test_pooled_noise_lifts_only_what_is_like_its_neighbours():
+    reach = np.array([1.0] * 12 + [0.1, 1e-6, 0, np.inf])
+    assert pooled(reach) == pytest.approx([1.083] * 13 + [5e-5, 0, np.inf], rel=1e-3)

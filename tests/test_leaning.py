@@ -80,3 +80,16 @@ def test_half_does_not_excuse_a_one_pass_variance_of_nearly_constant_rows(lowest
         one_pass = parts.layer_norm(x, None, None, 1e-5, moments)[0]
     assert judge.judge([one_pass, None, None], Precision.of("half")).fault
     assert not judge.judge([parts.layer_norm(x, None, None, 1e-5)[0], None, None], Precision.of("half")).fault
+
+
+def test_weights_that_are_nearly_equal_round_unequally():
+    """FlashAttention rounds its weights to float16. Two of them go the same way here, but not equally far."""
+    q = np.float16([[[[2.0**-12]]]])
+    k = np.float16([[[[0], [-0.05], [-0.95]]]])
+    v = np.float16([[[[0], [1], [-1]]]])
+    weights = np.exp((q * k.swapaxes(2, 3)).astype(np.float32))
+    y = weights.astype(np.float16).astype(np.float32) @ v / weights.sum()
+    op = operations()["attention"]
+    judge = OutputJudge(op, [q, k, v, None], op.complete({}, [q, k, v, None]), {})
+    assert not judge.judge([y.astype(np.float16)], Precision.of("standard")).fault
+    assert judge.judge([y.astype(np.float16)], Precision.of("accurate")).fault

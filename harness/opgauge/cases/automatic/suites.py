@@ -31,6 +31,7 @@ _OVERHEAD = 1 << 15
 _LARGE_FACTOR = 64
 _BYTES_AN_ELEMENT = 112  # in the judge and a worker together: the arrays, their copies, and float64 bounds
 _BYTES_AT_LEAST = 256 << 20
+_MOST_BYTES = 8 << 30
 
 
 def _groups_of(op: Operation) -> list[str]:
@@ -60,7 +61,7 @@ def automatic_cases(study: Study, large: bool = False) -> list[Case]:
             default = _within_budget(case for case in cases if study.admits(case, factor))
         if large:
             rest = [case for case in cases if case not in default and study.admits(case, _LARGE_FACTOR)]
-            chosen += [replace(case, suite=LARGE, memory=_memory(case)) for case in rest]
+            chosen += [replace(case, suite=LARGE, memory=_memory(case)) for case in rest if _memory(case) < _MOST_BYTES]
         else:
             chosen += [case for case in cases if case in default]
     return chosen
