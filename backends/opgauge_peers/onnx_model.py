@@ -30,12 +30,28 @@ def _element_type(array: Array) -> int:
     return int(helper.np_dtype_to_tensor_dtype(array.dtype))
 
 
-@functools.lru_cache(maxsize=1)
-def _session(model: bytes) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = cpu_count()
-    options.log_severity_level = _ONLY_FATAL
-    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+class _Session:
+    def __init__(self, model: bytes) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = cpu_count()
+        options.log_severity_level = _ONLY_FATAL
+        self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        self._has_run = False
+
+    def bind(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> Callable[[], None]:
+        binding = self._session.io_binding()
+        binding.arrays = inputs, outputs  # It is given only their addresses, so this keeps them alive.
+        for bind, arrays in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
+            for name, array in arrays.items():
+                bind(name, "cpu", 0, _element_type(array), array.shape, array.ctypes.data)
+        run = functools.partial(self._session.run_with_iobinding, binding)
+        if not self._has_run:  # A session's first run allocates its memory, which a timed call shouldn't include.
+            run()
+            self._has_run = True
+        return run
+
+
+_session_of = functools.lru_cache(maxsize=1)(_Session)
 
 
 def bind_model(
@@ -61,17 +77,5 @@ def bind_model(
 
     initializers = [numpy_helper.from_array(array, name) for name, array in constants.items()]
     graph = helper.make_graph(nodes, "kernel", described(given), described(outputs), initializers)
-    session = _session(helper.make_model(graph, opset_imports=_OPSETS, ir_version=_IR_VERSION).SerializeToString())
-    binding = session.io_binding()
-    for bind, arrays in ((binding.bind_input, given), (binding.bind_output, outputs)):
-        for name, array in arrays.items():
-            bind(name, "cpu", 0, _element_type(array), array.shape, array.ctypes.data)
-
-    def run(kept_alive: object = (given, outputs)) -> None:
-        session.run_with_iobinding(binding)
-
-    if not hasattr(session, "has_run"):
-        # A session's first run allocates its memory, which a timed call shouldn't include.
-        run()
-        session.has_run = True
-    return run
+    model = helper.make_model(graph, opset_imports=_OPSETS, ir_version=_IR_VERSION)
+    return _session_of(model.SerializeToString()).bind(given, outputs)

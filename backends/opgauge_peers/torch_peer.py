@@ -169,6 +169,8 @@ def _with_tf32(function: Callable[..., Any]) -> Callable[..., Any]:
 
 class _Torch(TensorBackend):
     def contract(self, op: Operation) -> Contract | Sequence[Contract]:
+        if op.name == "conv2d" and not self.on_host:
+            return Contract(precision="tf32")  # PyTorch lets cuDNN use it by default.
         return _CONTRACTS.get(op.name, Contract())
 
     def prepare(self, op: Operation, dtypes: Mapping[str, DType], attributes: Attributes) -> Kernel:
