@@ -192,7 +192,7 @@ cases:
   no_keys: {n: 0, suite: extreme}
   extreme: {use: extreme_data, into: v, causal: none, suite: extreme}
 
-automatic: {max_work: 2**23}
+automatic: {max_work: 2**22}
 
 flops: 2 * b * h * m * n * (d + e) / (1 + (causal != 'none' and m == n))
 benchmarks:

@@ -26,7 +26,7 @@ sizes:
   kh: {min: 1, max: 7}
   kw: {min: 1, max: 7}
   rows: {min: "(kh - 1) * dilation[0] + 1 - padding[0] - padding[2]", max: 48}
-  columns: {min: "(kw - 1) * dilation[1] + 1 - padding[1] - padding[3]", max: 256}
+  columns: {min: "(kw - 1) * dilation[1] + 1 - padding[1] - padding[3]", max: 160}
   per_group: {value: c // groups}
   out_rows: {value: "(rows + padding[0] + padding[2] - (kh - 1) * dilation[0] - 1) // stride[0] + 1"}
   out_columns: {value: "(columns + padding[1] + padding[3] - (kw - 1) * dilation[1] - 1) // stride[1] + 1"}

@@ -12,7 +12,7 @@ sizes:
   b: {max: 3}
   g: {min: 1, max: 3}
   h: {multiple_of: g, max: 7}
-  d: {min: 1, max: 256}
+  d: {min: 1, max: 128}  # The group `heads` has a wider one.
   size: {min: 1, max: 256}
   p: {max: 256}
 inputs:

@@ -58,6 +58,12 @@ cases:
     n: 32
     k: block_size(format)
     x: one_hot
+  lowest_code:
+    why: Reading −128 as −127 costs about one rounding of bfloat16, so it shows only where that type holds the weights exactly.
+    format: q8_0
+    m: [1, 40]
+    n: 16
+    blocks: {values: {of: [128, 44]}}  # The scale is 9/128, and the codes are −128 and 44 in turn.
   long:
     why: The bound grows with k, and would hide narrow sums.
     m: 8
