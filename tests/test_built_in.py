@@ -31,6 +31,7 @@ def test_every_shipped_spec_is_built_in():
         ("type: float, default: 1e-5", "type: float, default: 1e-6"),
         ("attributes:", "attributes:\n  extra: {type: int, default: 0}"),
         ("norm:rms_norm", "norm:l2_normalize"),
+        ("cases:", "sizes: {n: {multiple_of: 1}}\ncases:"),
         ("cases:", "refusals: {long: {unsupported: n > 5}}\ncases:"),
     ],
 )
@@ -45,6 +46,7 @@ def test_an_edited_signature_is_not_run_by_our_kernels(tmp_path, before, after):
         ("ulp: 0.5", "ulp: 2"),
         ("cases:", "# Mine.\ncases:\n  mine: {n: 7}"),
         ("default: 1e-5", "default: 0.00001"),
+        ("cases:", "sizes: {n: {max: 99}}\ncases:"),
         ("vary: [0, ", "vary: ["),
         ("{dtype: T, shape: [n],", "{shape: ['n'], optional: no, <<: {dtype: T},"),
     ],

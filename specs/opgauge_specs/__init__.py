@@ -15,6 +15,7 @@ _FOLDER = Path(__file__).parent
 # What says how an operation is called. Tolerances, cases and explanations say only how it is tested.
 _TENSOR_KEYS = ("dtype", "shape", "optional", "nonnegative", "reversed")
 _ATTRIBUTE_KEYS = ("type", "default", "values", "when")
+_SIZE_KEYS = ("value", "multiple_of", "one_of", "min")
 _REFUSAL_KEYS = ("invalid", "unsupported")
 _TRUTH = {"true": True, "yes": True, "on": True, "false": None, "no": None, "off": None}  # false is as if left out
 
@@ -42,6 +43,7 @@ def _signature(spec: Mapping[str, Any]) -> dict[str, Any]:
         "op": spec["op"],
         "reference": _meaning(spec["reference"]),
         "dtypes": {variable: _meaning(dtypes) for variable, dtypes in (spec.get("dtypes") or {}).items()},
+        "sizes": {name: rules for name, rules in section("sizes", _SIZE_KEYS).items() if any(rules)},
         "inputs": list(section("inputs", _TENSOR_KEYS).items()),
         "outputs": list(section("outputs", _TENSOR_KEYS).items()),
         "attributes": section("attributes", _ATTRIBUTE_KEYS),
