@@ -16,6 +16,7 @@ from opgauge_iree.kernels.overflow import may_overflow, remeasured
 
 ROWS, COLUMNS = 32, 64
 _DEPTH, _EACH = 16, 4
+_IN_A_TURN = 4  # components. With fewer, a row as long as a vocabulary takes more loop turns than llvmpipe allows.
 _ACROSS = COLUMNS // _EACH  # threads side by side
 
 
@@ -82,8 +83,8 @@ def distance_tiles(
             right.stage(those + (b + done * component_stride), (vector_stride, component_stride), n - start, d - done)
             memory.barrier()
             with when((rows[0] < m - top) & (columns[0] < n - start)):
-                for pair in loop(0, minimum(d - done, _DEPTH), 2):
-                    for k in (pair, pair + 1):
+                for first in loop(0, minimum(d - done, _DEPTH), _IN_A_TURN):
+                    for k in (first + i for i in range(_IN_A_TURN)):
                         others = [right.features(column, k) for column in columns]
                         for row, row_states in zip(rows, states, strict=True):
                             own = left.features(row, k)
