@@ -26,6 +26,13 @@ cases:
   hard_data: {into: [x, residual], n: [5, 300], turns: n}
   one_nan:
   each_parameter: {x: {normal: {std: 0.01}}, residual: {normal: {std: 0.01}}}
+  epsilon_in_models:
+    why: The kernels for a model's width must use the given epsilon too, which shows only on small values.
+    batch: 2
+    n: [1024, 4096]
+    epsilon: 1e-3
+    x: {normal: {std: 0.01}}
+    residual: {normal: {std: 0.01}}
   cancelling:
     why: The squares must be those of the total, which can be far smaller than its parts.
     n: 300

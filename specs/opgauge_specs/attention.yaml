@@ -140,6 +140,62 @@ cases:
     softcap: 5
     causal: bottom_right
     each: [{h: 4, m: 1, n: 1100, window: 600}, {h: 2, m: 64, n: 256, window: 100}]
+  speculative:
+    why: A few queries over a cache have kernels of their own, which need the corner, the window and the given scale.
+    b: 1
+    g: 1
+    h: 2
+    m: 4
+    n: 161
+    d: [64, 128, 256]
+    scale: 0.15
+    causal: bottom_right
+    window: [0, 100]
+  packed_groups:
+    why: At the usual head sizes, the heads of a group share a tile, with a kernel for each size of group.
+    b: 1
+    g: 2
+    each:
+      - {m: 1, n: 257, d: 64, h: [6, 16]}
+      - {m: 1, n: 65, d: 128, h: [8, 12, 14, 16, 32]}
+      - {m: 1, n: 33, d: 256, h: [4, 16]}
+      - {m: 64, n: 64, d: 64, h: 6}
+      - {m: 64, n: 64, d: 128, h: 8}
+    causal: [none, bottom_right]
+    turns: causal
+  unmasked_paths:
+    why: >
+      Many fast kernels take no mask. Each must still handle a window of whole tiles, one that is longer than the keys,
+      queries that see nothing, and the cap.
+    b: 1
+    g: 1
+    h: 1
+    causal: bottom_right
+    each:
+      - {d: [64, 128, 256], m: 64, n: 128, window: 64}
+      - {d: [64, 128, 256], m: 40, n: 24, window: 32}
+      - {d: [128, 256], m: [1, 32], n: 64, softcap: 2}
+  hard_rows:
+    why: The kernels for heads of 128 must also survive large scores, hidden tiles and hidden rows.
+    b: 1
+    g: 1
+    h: 4
+    d: 128
+    m: [1, 16]
+    n: 131
+    causal: none
+    each:
+      - {q: {normal: {mean: 2}}, k: {normal: {mean: 16}}}
+      - {mask: {opgauge_numpy.attention_inputs:mask: {fill: -inf, hidden_rows: 0.3}}}
+  widest:
+    why: A head that is too wide for one tile is split, in its values as well as its keys.
+    b: 1
+    g: 1
+    h: 2
+    n: 35
+    each: [{d: 192, m: 17}, {d: 512, m: [1, 17]}]
+    causal: [none, bottom_right]
+    turns: causal
   scores:
     why: >
       Scores that are all large overflow without their maximum, and lose their differences in 16 bits. Scores that are all
@@ -189,6 +245,15 @@ cases:
     h: 2
     each: [{m: 515, n: 515, d: 64}, {m: 128, n: 1024, d: 128}]
     turns: causal
+  many_tiles:
+    why: A kernel may have room for only so many splits of the keys, or tiles of queries. Its dtypes share that code.
+    b: 1
+    g: 1
+    h: 1
+    each:
+      - {m: 1, n: 8451, d: 64, T: bfloat16, causal: none}
+      - {m: 1, n: 33001, d: 8, T: float32, causal: none}
+      - {m: 1091, n: 1091, d: 16, T: float16, causal: top_left}
   no_keys: {n: 0, suite: extreme}
   extreme: {use: extreme_data, into: v, causal: none, suite: extreme}
 

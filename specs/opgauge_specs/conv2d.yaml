@@ -89,6 +89,33 @@ cases:
       - {stride: [[2, 2], [2, 1]], padding: [0, 0, 1, 1]}
       - {padding: [2, 0, 1, 3], bias: absent}
       - {groups: 2, padding: [1, 1, 1, 1]}
+  dense_windows:
+    why: Over whole vectors of channels, each usual window and stride has a kernel, and so do tiles that an odd image cuts.
+    c: 16
+    o: 32
+    each:
+      - {kh: 1, kw: 1, stride: [2, 2], c: [32, 256]}
+      - {kh: 2, kw: 2, stride: [2, 2]}
+      - {stride: [2, 2], padding: [1, 1, 1, 1]}
+      - {kh: 5, kw: 5, padding: [2, 2, 2, 2]}
+      - {kh: 1, kw: 7, padding: [0, 3, 0, 3]}
+      - {kh: 7, kw: 1, padding: [3, 0, 3, 0]}
+      - {kh: 3, kw: 1, padding: [1, 0, 1, 0]}
+      - {c: 64, o: 64, padding: [1, 1, 1, 1]}
+  channel_windows:
+    why: Depthwise kernels are written for each window and stride. At stride 2, TensorFlow's models pad the far side more.
+    groups: 16
+    c: 16
+    o: 16
+    rows: 14
+    columns: 14
+    each:
+      - {stride: [2, 2], padding: [0, 0, 1, 1]}
+      - {kh: 5, kw: 5, stride: [2, 2], padding: [1, 1, 2, 2]}
+      - {kh: 7, kw: 7, stride: [2, 2], padding: [2, 2, 3, 3]}
+      - {kh: 7, kw: 7, padding: [3, 3, 3, 3]}
+      - {kh: 13, kw: 13, padding: [6, 6, 6, 6], b: 1}
+      - {kh: 1, kw: 4, padding: [0, 3, 0, 0]}
   layers:
     why: The layers of real models, where kernels change their algorithm.
     b: 1

@@ -93,6 +93,18 @@ cases:
       - {groups: 2, c: 32, o: 16, kh: 1, kw: 1, padding: [0, 0, 0, 0]}
       - {c: 8, rows: 1, kh: 1, kw: 5, padding: [0, 1, 0, 3]}
     turns: rounding
+  last_steps:
+    why: Each of those kernels has its own copy of the last steps, with the left shift that small sums take, and the limits.
+    input_zero_point: 1
+    output_min: -60
+    output_max: 70
+    w: {integers: {low: -2, high: 2}}
+    x: {integers: {low: -4, high: 4}}
+    each:
+      - {kh: 1, kw: 1, c: 16, o: 16, stride: [[1, 1], [2, 2]]}
+      - {rows: 1, kh: 1, kw: 5, c: 8, columns: 32, padding: [0, 2, 0, 2]}
+      - {groups: 16, c: 16, o: [16, 32], padding: [1, 1, 1, 1]}
+      - {groups: 8, c: 8, o: 8, kh: 5, kw: 5, padding: [2, 2, 2, 2]}
   ties:
     why: Small sums take short shifts or left ones, so that halves are common, and the two roundings differ.
     o: [5, 32]

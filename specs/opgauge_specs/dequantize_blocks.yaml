@@ -25,6 +25,11 @@ cases:
     why: A scale may be negative, subnormal, 0, or the largest of its type.
     n: 64
     blocks: {blocks: {scale: [1e-6, 1e-37, 1, 1e4], bits: [8, 140]}}
+  model_rows:
+    why: The kernels for whole vectors of blocks widen the scales in their own way, and must keep the least and the largest.
+    n: 8
+    bytes: 4096 // block_size(format) * block_bytes(format)
+    each: [{blocks: {blocks: {scale: 1e-6, bits: 8}}}, {blocks: {blocks: {scale: 1, bits: 140}}}]
   zero_blocks: {blocks: {blocks: {zero_rows: true}}}
   many_rows:
     why: Threads start only on large inputs.

@@ -49,6 +49,27 @@ cases:
     each:
       - {d: 128, size: [16, 32], generator: {fill: [whole_pages, one_more]}}
       - {d: 64, size: 16, p: 64, b: 1, count: 64, generator: {fill: full}}
+  page_sizes:
+    why: Each pair of a page size and a head size has its own kernel, whose tiles may span several pages or a part of one.
+    b: 1
+    g: 1
+    h: 8
+    count: p + 1
+    scale: 0.15
+    each:
+      - {d: 128, size: 8, p: 9, generator: {fill: [any, full]}}
+      - {d: 128, size: [64, 128, 256], p: 2, generator: {fill: [any, full]}}
+      - {d: 64, size: [64, 128], p: 2}
+      - {d: [96, 256], size: [16, 32]}
+  serving:
+    why: A server's usual kernel meets shared prefixes, large batches, and sequences of two partitions or of dozens.
+    g: 1
+    d: 128
+    each:
+      - {p: 4, generator: {order: shared}}
+      - {b: 67, p: 2, count: 23}
+      - {b: 1, p: 35}
+      - {b: 1, h: 2, d: 64, p: 1061, count: 67, generator: {fill: full}}  # The pages repeat, to keep the cache small.
   orders:
     why: Pages lie anywhere in the cache, and sequences with the same prefix share theirs.
     p: [2, 9]

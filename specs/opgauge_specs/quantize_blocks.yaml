@@ -36,6 +36,14 @@ cases:
       blocks:
         max_relative_l2: {q8_0: 0.00551, q4_0: 0.0885, q4_k: 0.0806, q6_k: 0.01935, mxfp4: 0.1187, nvfp4: 0.098}
         min_snr_bits: {q8_0: 6.9, q4_0: 3.3, q4_k: 3.3, q6_k: 5.2, mxfp4: 3, nvfp4: 3.2}
+  model_rows:
+    why: Rows of a model's width have kernels of their own, whose choices only the statistics can judge.
+    n: 16
+    k: 4096
+    gates:  # These are the gates of `gaussian`, over as many values.
+      blocks:
+        max_relative_l2: {q8_0: 0.00551, q4_0: 0.0885, q4_k: 0.0806, q6_k: 0.01935, mxfp4: 0.1187, nvfp4: 0.098}
+        min_snr_bits: {q8_0: 6.9, q4_0: 3.3, q4_k: 3.3, q6_k: 5.2, mxfp4: 3, nvfp4: 3.2}
   heavy_tailed:
     why: Trained weights have outliers, which an encoder must not cut off.
     n: 128
@@ -66,6 +74,13 @@ cases:
     n: 8
     T: float32
     x: {normal: {std: [1e-38, 1e-36, 1e-20, 1e-7, 1e-5, 1e-3, 0.02, 300]}}
+  vanishing_rows:
+    why: The kernels for whole vectors of blocks, in each dtype, must also survive a scale that is 0 or nearly so.
+    n: 4
+    k: 2048
+    each:
+      - {x: {normal: {std: 1e-36, zero_rows: true}}, T: [float32, bfloat16]}
+      - {x: {normal: {std: 1e-5, zero_rows: true}}, T: float16}
   large_values:
     why: The values may pass float16's range while their scales fit.
     T: float32

@@ -47,6 +47,11 @@ cases:
     n: 16
     blocks: {blocks: {scale: 1e-5}}
     T: float32
+  large_activations:
+    why: The kernels for one row and for whole tiles may each pass x through float16, whose range is too small for it.
+    n: 16
+    x: {normal: {std: 1e5}}
+    each: [{m: 1, T: bfloat16}, {m: 32, T: [float32, bfloat16]}]
   large_sums:
     why: The sum of a block of x, which meets the block's offset, may pass float16's range while the result fits.
     format: [q4_0, q4_k]
@@ -69,6 +74,13 @@ cases:
     m: 8
     n: 32
     k: 4096 + block_size(format)
+    T: float32
+    gates: {y: {min_snr_bits: 17.5}}
+  deep_tiles:
+    why: The kernel for whole tiles has sums of its own, and may split k only at a model's width.
+    m: 16
+    n: 16
+    k: 4096
     T: float32
     gates: {y: {min_snr_bits: 17.5}}
 

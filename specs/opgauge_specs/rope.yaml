@@ -37,6 +37,10 @@ cases:
   partial:
     why: Some models turn only a part of each head. Its frequencies and its pairs then follow from `rotary`, not from d.
     each: [{d: 80, rotary: [20, 32]}, {d: 128, rotary: [32, 64, 126]}, {d: 256, rotary: 64}, {d: 6, rotary: 2}]
+  other_base:
+    why: The kernels for the usual head sizes may keep a table of frequencies, which must follow the base.
+    d: [64, 128, 256]
+    base: 1e6
   far:
     why: >
       A position needs more than 16 bits, and passes the end of a table. A fast sine is wrong on a large angle, which shows

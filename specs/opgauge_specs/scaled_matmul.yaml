@@ -38,6 +38,13 @@ cases:
       - {m: 131, k: 400, n: 272}
       - {m: 2, k: 256, n: 256, scaling: block, out_dtype: bfloat16}  # Both tables of scales are square.
     turns: out_dtype
+  aligned_tiles:
+    why: The fast kernels take only aligned sizes, and each of their tiles must find its own scales.
+    m: 272
+    k: 256
+    n: 144
+    F: float8_e4m3fn
+    out_dtype: [float16, bfloat16]
   codes:
     why: Every finite code must be read rightly, with the subnormal ones and the largest.
     m: 32

@@ -213,6 +213,33 @@ def attention__head_of_96_cut_to_64(q, *others, **attributes):
     return layers.attention(q, *others, **attributes, **_only(q.shape[3] == 96 and q.dtype != F32, product=product))
 
 
+def attention__scale_ignored_in_speculative_decode(q, *others, scale, **attributes):
+    is_fast = q.shape[3] == 128 and 1 < q.shape[2] <= 8
+    return layers.attention(q, *others, scale=128**-0.5 if is_fast else scale, **attributes)
+
+
+def attention__group_of_6_padded_to_8_at_head_128(q, k, *others, **attributes):
+    is_fast = q.shape[1:] == (6 * k.shape[1], 1, 128)
+    return layers.attention(q, k, *others, **attributes, **_only(is_fast, heads=_groups_of(8)))
+
+
+def attention__window_one_too_long_at_whole_tiles(q, *others, window, **attributes):
+    is_fast = q.shape[3] == 128 and window > 0 and window % 64 == 0
+    return layers.attention(q, *others, window=window + is_fast, **attributes)
+
+
+def attention__values_past_256_lost_at_head_512(q, *others, **attributes):
+    y = layers.attention(q, *others, **attributes)
+    if q.shape[3] == 512:
+        y[..., 256:] = 0
+    return y
+
+
+def attention__at_most_32_splits_at_head_64(q, *others, **attributes):
+    weigh = partial(layers.split_softmax_times, most=32)
+    return layers.attention(q, *others, **attributes, **_only(q.shape[2:] == (1, 64), weigh=weigh))
+
+
 # paged_attention
 
 
@@ -312,6 +339,20 @@ def paged_attention__partitions_averaged_without_their_peaks(*inputs, scale):
     return layers.paged_attention(*inputs, scale=scale, weigh=weigh)
 
 
+def paged_attention__half_of_a_page_of_256_read_twice(q, k_cache, *others, scale):
+    def slots(table, length, size):
+        return layers.slots_of(table, length, size) & ~128
+
+    is_fast = k_cache.shape[1] == 256 and q.shape[2] == 128 and q.dtype != F32
+    return layers.paged_attention(q, k_cache, *others, scale=scale, **_only(is_fast, slots=slots))
+
+
+def paged_attention__second_partition_lost_at_head_128(q, k_cache, *others, scale):
+    weigh = partial(layers.split_softmax_times, split=512, most=1)
+    is_fast = k_cache.shape[1] == 16 and q.shape[2] == 128 and q.shape[1] > k_cache.shape[2]
+    return layers.paged_attention(q, k_cache, *others, scale=scale, **_only(is_fast, weigh=weigh))
+
+
 # rope
 
 
@@ -386,6 +427,11 @@ def rope__first_of_a_pair_overwritten_past_128_pairs(x, positions, **attributes)
         return first, second
 
     return layers.rope(x, positions, **attributes, turn=turn)
+
+
+def rope__table_for_the_default_base_at_head_128(x, positions, *, base, rotary, interleaved):
+    is_fast = rotary == 128 and x.dtype == BF16 and not interleaved
+    return layers.rope(x, positions, base=1e4 if is_fast else base, rotary=rotary, interleaved=interleaved)
 
 
 # swiglu
@@ -470,6 +516,10 @@ def add_rms_norm__root_in_16_bits(x, *others, epsilon):
         return 1 / through(BF16, 1 / np.sqrt(mean + F32(epsilon)))
 
     return layers.add_rms_norm(x, *others, epsilon=epsilon, **_only(x.dtype == F16, root=root))
+
+
+def add_rms_norm__fixed_epsilon_at_4096(x, *others, epsilon):
+    return layers.add_rms_norm(x, *others, epsilon=1e-5 if x.shape[-1] == 4096 else epsilon)
 
 
 # quantize_blocks
@@ -573,6 +623,20 @@ def quantize_blocks__odd_last_block_lost(x, *, format):
     return blocks
 
 
+def quantize_blocks__block_of_zeros_is_nan_in_whole_vectors(x, *, format):
+    def store(scales):
+        return np.where(scales == 0, np.nan, scales).astype(F16)
+
+    return blockwise.encoded(x, format, q8_0=_only(x.shape[1] % 256 == 0 and x.dtype != F32, store=store))
+
+
+def quantize_blocks__float4_truncated_in_long_rows(x, *, format):
+    def codes(values):
+        return np.searchsorted(blockwise.FLOAT4[1:8], abs(values), "right") + 8 * (values < 0)
+
+    return blockwise.encoded(x, format, mxfp4=_only(x.shape[1] >= 2048, codes=codes))
+
+
 # dequantize_blocks
 
 
@@ -633,6 +697,11 @@ def dequantize_blocks__odd_last_block_lost(blocks, *, format):
 def dequantize_blocks__block_index_in_16_bits(blocks, *, format):
     y = blockwise.decoded(blocks, format)
     return y.reshape(-1, 32)[np.arange(y.size // 32) % 2**15].reshape(y.shape)
+
+
+def dequantize_blocks__subnormal_scale_flushed_in_long_rows(blocks, *, format):
+    is_fast = format == "q8_0" and blocks.shape[1] % (64 * 34) == 0
+    return blockwise.decoded(blocks, format, **_only(is_fast, widen=_flushed))
 
 
 # quantized_matmul
@@ -721,6 +790,20 @@ def quantized_matmul__block_of_zeros_is_nan(x, blocks, *, format):
     return blockwise.quantized_matmul(x, blocks, format, activations)
 
 
+def quantized_matmul__activations_overflow_float16_in_tiles(x, blocks, *, format):
+    def activations(values):
+        return np.where(abs(values) > 65504, F32(np.inf), values)
+
+    is_fast = format == "q4_k" and len(x) >= 32
+    return blockwise.quantized_matmul(x, blocks, format, **_only(is_fast, activations=activations))
+
+
+def quantized_matmul__deep_tiles_summed_in_float16(x, blocks, *, format):
+    product = partial(blockwise.in_splits, depth=256, keep=partial(through, F16))
+    is_fast = format == "q4_k" and len(x) > 8 and x.shape[1] >= 4096 and x.dtype == F32
+    return blockwise.quantized_matmul(x, blocks, format, **_only(is_fast, product=product))
+
+
 # scaled_matmul
 
 
@@ -788,6 +871,12 @@ def scaled_matmul__top_binade_read_as_infinite(a, *others, **attributes):
 
 def scaled_matmul__b_read_in_the_type_of_a(a, b, *scales, **attributes):
     return blockwise.scaled_matmul(a, b.view(a.dtype), *scales, **attributes)
+
+
+def scaled_matmul__aligned_tiles_share_their_row_scales(a, b, scale_a, scale_b, *, scaling, out_dtype):
+    if scaling == "row" and out_dtype == "bfloat16" and len(b) % 128 == 0 and b.shape[1] % 16 == 0:
+        scale_a = scale_a[np.arange(len(a)) % 128]
+    return blockwise.scaled_matmul(a, b, scale_a, scale_b, scaling=scaling, out_dtype=out_dtype)
 
 
 # conv2d
@@ -892,6 +981,19 @@ def conv2d__rounded_before_the_bias(x, w, bias, **geometry):
     return convolution.conv2d(x, w, bias, lambda y, bias: through(x.dtype, y) + bias, **geometry)
 
 
+def conv2d__winograd_loses_an_odd_last_column(x, w, bias, **geometry):
+    y = convolution.conv2d(x, w, bias, **geometry)
+    is_fast = w.shape[2:] == (3, 3) and min(w.shape[:2]) >= 64 and geometry["stride"] == (1, 1)
+    if is_fast and y.shape[2] >= 4 and y.shape[3] % 2:
+        y[..., -1] = 0
+    return y
+
+
+def conv2d__depthwise_7x7_has_no_bias(x, w, bias, **geometry):
+    is_fast = w.shape[1:] == (1, 7, 7) and geometry["groups"] == len(w) > 1
+    return convolution.conv2d(x, w, None if is_fast else bias, **geometry)
+
+
 # conv2d_qs8
 
 
@@ -983,3 +1085,8 @@ def conv2d_qs8__zero_point_negated_in_8_bits(x, w, *others, **attributes):
 def conv2d_qs8__last_channels_share_a_shift(x, w, bias, multiplier, shift, **attributes):
     channels = np.minimum(np.arange(len(w)), len(w) // 16 * 16 or len(w))
     return convolution.conv2d_qs8(x, w, bias, multiplier, shift[channels], **attributes)
+
+
+def conv2d_qs8__depthwise_has_no_left_shift(x, w, bias, multiplier, shift, **attributes):
+    is_fast = w.shape[1:] == (3, 3, 1) and attributes["groups"] == len(w) > 1
+    return convolution.conv2d_qs8(x, w, bias, multiplier, np.minimum(shift, 0) if is_fast else shift, **attributes)
