@@ -41,7 +41,7 @@ def test_the_main_job_from_a_wheel(project, clean):
     words = [clean / "bin/opgauge", "run", "--html", "r.html", "--json", "r.json"]
     done = subprocess.run(words, cwd=project.path, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    own = [case for case in choose_cases(operations().values()) if not case.is_automatic]
+    own = [case for case in choose_cases(operations().values()) if not case.is_automatic and case.elements <= 8192]
     assert_all_conform(project.read_json("r.json"), DEFAULT_CASES + len(own))
     assert "install opgauge with its extra [torch]" in project.command(
         "run", "-b", "torch", python=clean / "bin/python", status=2

@@ -9,6 +9,14 @@ failures:
   - reason: The exponent of an mxfp4 block wraps around when the block's values are all below 2^−125.
     cases: quantize_blocks/magnitudes/x.std:1e-38/format:mxfp4/float32
     kinds: [wrong]
+  - reason: With 64 queries or more and no mask, the cap brings back the keys that pad the last tile.
+    cases:
+      - attention/together/*/m:64/n:67/causal:none/*
+      - attention/mixed_paths/*/m:64/n:131/causal:none/*/mask:absent/*
+      - attention/mixed_paths/*/m:128/n:131/causal:none/*/mask:absent/*
+    kinds: [wrong, inexact]
+    ceiling: {relative_l2: 0.5}
+    sometimes: true  # A cap of 50 hides it, and the seed picks the cap of a further call.
   - reason: l2_norm takes its epsilon in place of a norm that is NaN.
     cases: l2_normalize/one_nan/*/float32
     kinds: [wrong]

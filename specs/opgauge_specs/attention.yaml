@@ -123,6 +123,7 @@ cases:
       - {mask: {opgauge_numpy.attention_inputs:mask: {fill: -inf}}, causal: none}
       - {mask: normal, causal: bottom_right, window: 7}
       - {b: 1, m: 64, n: 128, causal: top_left}
+      - {b: 1, m: 64, n: 67, causal: none}
       - {m: 1, n: 300, causal: none}
   far_past_the_cap:
     why: A tanh that is made from an exponential overflows on scores far beyond the cap.
@@ -256,6 +257,19 @@ cases:
       - {m: 1091, n: 1091, d: 16, T: float16, causal: top_left}
   no_keys: {n: 0, suite: extreme}
   extreme: {use: extreme_data, into: v, causal: none, suite: extreme}
+  mixed_paths:
+    why: A fast kernel is chosen by several of these at once, so the values that models use take turns with each other.
+    d: [32, 64, 80, 96, 128, 256]
+    m: [1, 2, 8, 33, 64, 128]
+    n: [64, 131, 256]
+    each: [{b: 2, h: 2, g: 2}, {b: 1, h: 4, g: 2}, {b: 1, h: 4, g: 1}, {b: 2, h: 3, g: 1}, {b: 1, h: 6, g: 1}, {b: 1, h: 8, g: 1}]
+    causal: [none, top_left, bottom_right]
+    window: [0, 0, 0, 24, 64, 4096]
+    softcap: [0, 0, 0, 3]
+    scale: [0.125, 0.07, 0.3]
+    mask: [absent, absent, normal]
+    turns: [each, causal, window, softcap, scale, mask]
+    where: window == 0 or causal == 'bottom_right' or (causal == 'top_left' and m <= n)
 
 automatic: {max_work: 2**22}
 

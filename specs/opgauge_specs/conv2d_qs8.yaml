@@ -137,6 +137,26 @@ cases:
     each:
       - {x: extremes, w: {values: {of: [127, 127, -127, -127, 127]}}}
       - {generator: {spread: 1e5}}
+  mixed_paths:
+    why: A fast kernel is chosen by several of these at once, so the values that models use take turns with each other.
+    each:
+      - {kh: 1, kw: 1}
+      - {kh: 3, kw: 3}
+      - {kh: 5, kw: 5}
+      - {kh: 1, kw: 3}
+      - {kh: 3, kw: 1}
+      - {kh: 2, kw: 2}
+    stride: [[1, 1], [2, 2], [1, 2]]
+    groups: [1, 4, 16]
+    c: [16, 64]
+    o: [16, 32, 64]
+    b: [1, 2]
+    rows: [9, 14]
+    columns: [9, 16, 19]
+    padding: [[0, 0, 0, 0], [1, 1, 1, 1], [1, 1, 1, 1], [2, 2, 2, 2], [0, 0, 1, 1], [0, 1, 0, 1]]
+    dilation: [[1, 1], [1, 1], [1, 1], [2, 2], [1, 2]]
+    bias: [codes, absent]
+    turns: [o, b, rows, columns, padding, dilation, bias]
 
 automatic: {max_work: 2**22}
 

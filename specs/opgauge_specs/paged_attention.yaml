@@ -113,6 +113,16 @@ cases:
     count: 66003
     generator: {order: last}
   extreme: {use: extreme_data, into: v_cache, suite: extreme}
+  mixed_paths:
+    why: A fast kernel is chosen by several of these at once, so the values that models use take turns with each other.
+    d: [32, 64, 80, 96, 128, 256]
+    size: [1, 8, 16, 32, 64, 128]
+    each: [{b: 3, h: 2, g: 2}, {b: 2, h: 4, g: 1}, {b: 2, h: 12, g: 2}, {b: 1, h: 7, g: 1}, {b: 1, h: 16, g: 2}, {b: 8, h: 8, g: 1}]
+    p: [1, 2, 5]
+    scale: [0.125, 0.07, 0.3]
+    generator: {fill: [any, full, one_more, some_empty], order: [shuffled, shared]}
+    turns: [each, scale, generator]
+    where: count * size * g * d < 2**18
 
 automatic: {max_work: 2**21}
 

@@ -83,6 +83,13 @@ cases:
     k: 4096
     T: float32
     gates: {y: {min_snr_bits: 17.5}}
+  mixed_paths:
+    why: A fast kernel is chosen by several of these at once, so the values that models use take turns with each other.
+    m: [1, 2, 4, 8, 16, 33, 64]
+    n: [4, 16, 24, 33, 64]
+    k: [256, 512, 768, 1280, 2048]
+    x: [normal, row_scales, {normal: {mean: 2}}]
+    turns: [n, k, x]
 
 automatic: {max_work: 2**27}
 

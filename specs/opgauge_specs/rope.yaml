@@ -67,6 +67,15 @@ cases:
     why: Shifting a cache turns its keys back.
     positions: {integers: {low: -4096, high: -1}}
   extreme: {use: extreme_data, suite: extreme}
+  mixed_paths:
+    why: A fast kernel is chosen by several of these at once, so the values that models use take turns with each other.
+    d: [64, 80, 96, 128, 256]
+    t: [1, 8, 33]
+    h: [1, 8]
+    rotary: [d, d, d // 2, 16]
+    base: [1e4, 5e5, 1e6]
+    positions: {indices: {below: [200, 5000, 131072]}}
+    turns: [h, rotary, base, positions]
 
 benchmarks:
   prefill: {x: [512, 32, 128], positions: {ramp: {start: 0, stop: 511}}}

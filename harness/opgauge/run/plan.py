@@ -27,6 +27,7 @@ from opgauge.spec.overrides import Override, load_overrides
 
 _CASES_WORTH_A_CORE = 50
 _CASES_WORTH_A_TASK = 32
+_SMALL_ELEMENTS = 1 << 13
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ class RunPlan:
     def _pairs(self, cases: Cases | None) -> Iterator[tuple[Case, Source]]:
         """A kernel that takes only some values of a list that takes turns also gets the turns that it would miss."""
         request = self.request
-        # The references, unless they were asked for, are there only to show that a spec's own cases can run.
+        # The references, unless they were asked for, are there only to show that a spec can run.
         is_named = bool(request.backends) or request.suite not in ("default", "all")
         in_full = {source for source, found in self.backends.items() if is_named or not found.is_reference}
 
@@ -126,7 +127,7 @@ class RunPlan:
             (case, source)
             for case in usual
             for source, found in self.backends.items()
-            if case.op in found.contracts and (source in in_full or not case.is_automatic)
+            if case.op in found.contracts and (source in in_full or _is_small_and_own(case))
         )
         known = {case.id for case in usual}
         for (source, found), op in itertools.product(self.backends.items(), self.ops):
@@ -250,6 +251,10 @@ class RunPlan:
         ids += [task.case.id for task in self.tasks]
         in_use = {op.name for op in self.ops} - {*self.catalog.replaced}
         return expected.unmatched(entries, ids, [name for name in self.catalog.operations if name not in in_use])
+
+
+def _is_small_and_own(case: Case) -> bool:
+    return not case.is_automatic and case.elements <= _SMALL_ELEMENTS
 
 
 def _restricted(op: Operation, found: Description) -> frozenset[str]:
