@@ -220,12 +220,14 @@ class Arithmetic:
             x = self._in_eight_bits(x, blocks_along)
         truncates = self.run % 2 == 1  # a tensor core just ignores the low bits
         if "tf32" in self.precision:
-            x = self._narrowed(x, _TF32, truncates)
+            x = self._narrowed(x, _TF32, truncates, may_cancel=True)
         elif "standard" in self.precision and not self.narrow:
             # A high and a low TF32 part leave out up to 2^−21, and the product of the low parts is left out too.
             # If the parts are truncated, that makes an operand too small by 2^−23 on average.
             x = self._scaled(x, 2.0**-21) * (1 - truncates * 2.0**-23)
-        return self._narrowed(x, Format.of(self.narrow)) if "standard" in self.precision and self.narrow else x
+        if "standard" in self.precision and self.narrow:
+            x = self._narrowed(x, Format.of(self.narrow), may_cancel=True)
+        return x
 
     def product(self, sum: Sum) -> Array:
         """A tensor core truncates its sum: three times for 8 terms in TF32 parts, and once for 16 terms of 16 bits.
@@ -310,17 +312,20 @@ class Arithmetic:
         self.has_overflowed |= bool(overflows.any())
         return np.where(overflows, np.copysign(np.inf, y), y)
 
-    def _narrowed(self, x: Array, format: Format, truncates: bool = False, in_every_step: bool = False) -> Array:
+    def _narrowed(
+        self, x: Array, format: Format, truncates: bool = False, in_every_step: bool = False, may_cancel: bool = False
+    ) -> Array:
         """Half an ulp up or down, or a whole one toward zero or none. A value that fits stays as it is.
 
-        All the values in one half of the gap between two neighbours round the same way, but not equally far. So they
-        move together in half of the runs, and in the others only equal values do.
+        All the values in one half of the gap between two neighbours round the same way, but not equally far. That shows
+        where they `may_cancel`, as the terms of a product may. There only equal values move together in half the runs.
         """
         x = np.asarray(x, np.float64)
         half_gap = format.spacing(x) / 2
         place = x / half_gap
         is_moved = (np.rint(place / 2) * 2 != place) & np.isfinite(x)
-        direction = self._directions.by_value(np.floor(place) * half_gap if self.run % 4 < 2 else x, in_every_step)
+        keys = x if may_cancel and self.run % 4 >= 2 else np.floor(place) * half_gap
+        direction = self._directions.by_value(keys, in_every_step)
         self.has_added_noise |= bool(is_moved.any())
         step = (direction - truncates * np.sign(x)) * np.minimum(half_gap, np.abs(x))
         return np.where(is_moved, x + step, x)
@@ -328,14 +333,15 @@ class Arithmetic:
     def _in_eight_bits(self, x: Array, axis: int) -> Array:
         """A block's largest magnitude becomes the code 127, and the others move by up to half a code.
 
-        The scale may be held in float16, where it is rounded, and may be subnormal or overflow.
+        The scale may be held in float16, where it is rounded, and may be subnormal or overflow. That moves a whole
+        block toward zero or away from it.
         """
         sizes = np.abs(x)
         starts = np.arange(0, x.shape[axis], _INT8_BLOCK)
         largest = np.fmax.reduceat(sizes, starts, axis).take(np.arange(x.shape[axis]) // _INT8_BLOCK, axis)
         x = x + self._directions.by_value(x) * np.where(sizes < largest, np.fmin(largest / 254, sizes), 0)
         by_scale = np.minimum(np.maximum(sizes, 127 * _FLOAT16.smallest_normal) * _FLOAT16.epsilon / 2, sizes)
-        return self._approximated(self._overflowed(x, 127 * _FLOAT16.largest), by_scale)
+        return self._approximated(self._overflowed(x, 127 * _FLOAT16.largest), by_scale * np.sign(x))
 
     def _approximated(self, y: Array, error: Array) -> Array:
         """An approximation's error varies slowly with its argument, so it may have one sign in all the elements."""
