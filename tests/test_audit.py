@@ -33,8 +33,8 @@ def test_every_wrong_kernel_fails_and_no_right_one(project, op):
     assert sum(":variant=" in kernel["kernel"] for kernel in kernels) == len(own)
     # A kernel that failed by a slip in its own code would prove nothing about the suite.
     slips = {kernel["kernel"] for kernel in kernels if kernel["failure"] and kernel["failure"]["kind"] == "error"}
-    # The shapes of the inputs depend on these attributes, so a mutant that ignores one finds its inputs invalid.
-    misread = {"groups_ignored", "format_ignored", "scaling_ignored"}
+    # Under another value of an attribute, such as an axis or a format, the inputs may be invalid.
+    misread = {"attributes_cached", *(f"{name}_ignored" for name in operations()[op].attributes)}
     assert slips <= {"empty_fails", "wrong:variant=fails_on_no_rows", *misread}
 
 
