@@ -122,3 +122,8 @@ def test_an_exit_handler_can_still_wait_for_a_threads_call():
         threading.Thread(target=lambda: answers.put(total(np.ones(asked.get()))), daemon=True).start()
     """
     assert subprocess.check_output([sys.executable, "-c", textwrap.dedent(script)], timeout=200) == b"1.0\n"
+
+
+def test_a_process_that_never_opens_a_device_can_free_the_module():
+    script = "import opgauge_iree.runtime as runtime; del runtime.NO_RESULTS"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -13,6 +13,7 @@ from opgauge_iree.process import call_native
 
 Invoke = Callable[[Any, Any], None]  # from a list of arguments into a list of results
 
+rt.VmInstance()  # The first instance registers IREE's types. Until then, freeing a list crashes the process.
 NO_RESULTS = rt.VmVariantList(0)
 _SHARED = int(rt.MemoryType.DEVICE_LOCAL) | int(rt.MemoryType.HOST_VISIBLE) | int(rt.MemoryType.HOST_COHERENT)
 
