@@ -119,7 +119,8 @@ def _gathered(
     page = np.where(hidden, 0, pages[:, slots // size])
 
     def keys(cache: Array) -> Array:
-        return np.where(hidden[..., None, None], 0, cache[page, slots % size]).swapaxes(1, 2)
+        seen: Array = np.where(hidden[..., None, None], 0, cache[page, slots % size])
+        return seen.swapaxes(1, 2)
 
     return q[:, :, None], keys(k_cache), keys(v_cache), hidden[:, None, None]
 

@@ -16,7 +16,7 @@ def mask(rng: Generator, shape: tuple[int, ...], dtype: DType, *, fill: float, h
     kind = rng.integers(0, 3, (*rows, 1))
     keys = np.arange(n)
     is_hidden = np.select([kind == 0, kind == 1], [keys < kept, keys > kept], rng.random(shape) < 0.5) & (keys != kept)
-    return np.where(is_hidden | (rng.random((*rows, 1)) < hidden_rows), fill, 0)
+    return np.asarray(np.where(is_hidden | (rng.random((*rows, 1)) < hidden_rows), fill, 0))
 
 
 def page_tables(

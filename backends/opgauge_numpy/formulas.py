@@ -27,7 +27,8 @@ def sigmoid(x: Array) -> Array:
 
 
 def sigmoid_by_tanh(x: Array) -> Array:
-    return 0.5 + 0.5 * np.tanh(0.5 * x)
+    centred: Array = 0.5 * np.tanh(0.5 * x)
+    return 0.5 + centred
 
 
 def silu(x: Array) -> Array:

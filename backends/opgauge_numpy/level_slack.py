@@ -26,7 +26,7 @@ def slack_of_level(precision: Precision, dtype: DType, metric: str, a: Array, b:
         # ‖a‖² + ‖b‖² − 2a·b has three sums. Their terms add up to twice the squares at most.
         squares = np.square(a).sum(-1) + np.square(b).sum(-1)
         error += 2 * (a.shape[-1] + 2) * U * squares + 2 * _on_a_matrix_unit(precision, dtype, a, b)
-    return np.nan_to_num(error / U, posinf=0)
+    return np.asarray(np.nan_to_num(error / U, posinf=0))
 
 
 def _in_sixteen_bits(dtype: DType, metric: str, a: Array, b: Array, p: float | None) -> Array:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from opgauge.dtypes import DTYPES
 from opgauge.errors import SetupError, unknown
@@ -14,8 +14,6 @@ from opgauge.rounding.levels import STANDARD, Precision
 from opgauge.spec.document import Node, Place, parse, read_bytes
 from opgauge.spec.grammar import Expression, Scope, integer
 from opgauge.spec.model import Operation
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 FORMAT = 1
 KEYS = ("where", "outputs", "in_place", "alignment", "reads_past", "layouts", "precision", "validates")
@@ -152,7 +150,7 @@ def fewest_unmet(op: Operation, contracts: Sequence[Contract], scope: Scope) -> 
     return [conditions for conditions in unmet if len(conditions) == min(map(len, unmet))]
 
 
-def implements(op: str, /, **keys: Any) -> Callable[[F], F]:
+def implements[F: Callable[..., Any]](op: str, /, **keys: Any) -> Callable[[F], F]:
     """Mark a function of any name as a kernel for `op`, with the keys of a `Contract`.
 
     Few real kernels check their arguments, so here `validates` is false unless it is given.

@@ -218,10 +218,12 @@ def subnormal(rng: Generator, shape: Shape, dtype: DType) -> Array:
 @_distribution
 def underflowing(rng: Generator, shape: Shape, dtype: DType) -> Array:
     """Normal numbers whose squares are too small for the dtype."""
-    return _signs(rng, shape) * rng.uniform(1, 4, shape) * math.pow(float_format(dtype).smallest_normal, 0.75)
+    scale = math.pow(float_format(dtype).smallest_normal, 0.75)
+    return np.asarray(_signs(rng, shape) * rng.uniform(1, 4, shape) * scale)
 
 
 @_distribution
 def overflowing(rng: Generator, shape: Shape, dtype: DType) -> Array:
     """Finite numbers whose squares are too large for the dtype."""
-    return _signs(rng, shape) * rng.uniform(16, 64, shape) * math.sqrt(float_format(dtype).largest)
+    scale = math.sqrt(float_format(dtype).largest)
+    return np.asarray(_signs(rng, shape) * rng.uniform(16, 64, shape) * scale)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TypeVar
 
 from opgauge.cases.automatic.suites import LARGE
 from opgauge.cases.case import Case
@@ -13,7 +12,6 @@ from opgauge.spec.document import Place
 from opgauge.spec.grammar import Expression
 from opgauge.spec.model import Operation
 
-T = TypeVar("T")
 Cases = Callable[[Operation], list[Case]]
 
 
@@ -51,7 +49,7 @@ def pair_id(case: str, backend: str) -> str:
     return f"{case}-{backend}"
 
 
-def narrowed(keyword: str, matches: Sequence[T], ids: Callable[[T], Collection[str]]) -> Sequence[T]:
+def narrowed[T](keyword: str, matches: Sequence[T], ids: Callable[[T], Collection[str]]) -> Sequence[T]:
     """A whole id means that case alone, though `softmax/...` is also a part of `log_softmax/...`."""
     return [match for match in matches if keyword.strip() in ids(match)] or matches
 

@@ -82,7 +82,7 @@ def _mask(rng: np.random.Generator, example: Array, shape: Shape) -> Array:
     second = others[0] if others.size else not first
     is_first = rng.random(shape) < np.clip(1 - others.size / example.size, 0.3, 0.7)
     is_first[..., :1] |= len(shape) > 1 or shape[0] > 1
-    return np.where(is_first, first, second)
+    return np.asarray(np.where(is_first, first, second))
 
 
 class Hard(NamedTuple):

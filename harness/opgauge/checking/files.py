@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from opgauge.checking.call import identifier, module_of
 from opgauge.checking.export import write_spec_for
@@ -22,8 +22,6 @@ from opgauge.isolation.worker import Worker, WorkerLost
 from opgauge.plugins import NamedSource
 from opgauge.run.results import Outcome
 from opgauge.spec.reader import read_spec
-
-T = TypeVar("T")
 
 FOLDER = Path(".opgauge/checks")
 _BACKEND = '''"""A function under test, as a backend for {op}.yaml. opgauge wrote this file."""
@@ -140,7 +138,7 @@ def solutions_in(problem: Path, named: Sequence[Path]) -> list[Path]:
     return solutions
 
 
-def in_worker(function: Callable[[], T], what: str, timeout: float) -> T:
+def in_worker[T](function: Callable[[], T], what: str, timeout: float) -> T:
     try:
         worker = Worker(functools.partial(functools.partial, function), timeout)
         try:

@@ -28,6 +28,7 @@ _WORTH_MEASURING = 20_000_000  # The cost of larger cases is extrapolated.
 _MOST_WORK = 1_500_000_000  # of the one case at full size
 _MOST_ELEMENTS = 1 << 26  # in its arrays
 _OVERWRITING_STEPS = {"scatter", "index_put", "index_copy", "put"}
+_SPECIAL: Mapping[str, np.ufunc] = {"NaN": np.isnan, "infinity": np.isinf}
 
 
 class ReferenceStudy:
@@ -42,7 +43,7 @@ class ReferenceStudy:
         self._inputs = [[Expression(entry, Place("", 0)) for entry in shape] for shape in shapes.inputs]
         self._outputs = [[Expression(entry, Place("", 0)) for entry in shape] for shape in shapes.outputs]
         self.example: Point = {size.name: size.example for size in shapes.sizes}
-        self._has_special = [any(test(y.example).any() for y in call.outputs) for test in (np.isnan, np.isinf)]
+        self._has_special = [any(test(y.example).any() for y in call.outputs) for test in _SPECIAL.values()]
         self.aligned, self.tally, self.largest = self._climb()
         self.ragged = self._ragged()
         loose = [s for s in call.slots if varies and s.name not in hold and not follows_order(s.example)]
@@ -68,7 +69,7 @@ class ReferenceStudy:
         """Why a call with these results of the reference can prove nothing."""
         if [Layout(y.shape, y.dtype) for y in outputs] != [*layouts]:
             return "the reference gives another shape there"
-        for test, is_usual, words in zip((np.isnan, np.isinf), self._has_special, ("NaN", "infinity"), strict=True):
+        for (words, test), is_usual in zip(_SPECIAL.items(), self._has_special, strict=True):
             if not is_usual and any(test(y).any() for y in outputs) and not any(test(x).any() for x in inputs):
                 return f"the reference itself gives {words} there"
         return ""

@@ -4,7 +4,7 @@ import contextlib
 import importlib.util
 from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn, TypeVar
+from typing import TYPE_CHECKING, NoReturn
 
 import typer
 
@@ -12,8 +12,6 @@ from opgauge.errors import ClusterLost, SetupError
 
 if TYPE_CHECKING:
     from opgauge.cluster.client import Cluster
-
-T = TypeVar("T")
 
 
 @contextlib.contextmanager
@@ -31,7 +29,7 @@ def connect(address: str | None, send: Sequence[Path] | None) -> Iterator["Clust
         yield cluster
 
 
-def follow(items: Generator[T, None, None], total: int, take: Callable[[T], tuple[str, bool]]) -> ClusterLost | None:
+def follow[T](items: Generator[T, None, None], total: int, take: Callable[[T], tuple[str, bool]]) -> ClusterLost | None:
     """Hand each item to `take`, which gives the progress bar its name and whether it failed.
 
     Ctrl-C and the loss of a cluster end this early, so that what has come in can still be reported.

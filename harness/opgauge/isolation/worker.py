@@ -16,16 +16,12 @@ import traceback
 from collections.abc import Callable, Generator, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, Concatenate, Generic, NoReturn, ParamSpec, TypeVar
+from typing import Any, Concatenate, NoReturn
 
 import psutil
 
 from opgauge.errors import SetupError
 from opgauge.isolation import forkserver
-
-T = TypeVar("T")
-R = TypeVar("R")
-P = ParamSpec("P")
 
 _POLL_SECONDS = 0.02
 _KEPT_OUTPUT = 4000  # bytes
@@ -40,7 +36,7 @@ class WorkerLost(Exception):
         self.kind = kind
 
 
-class Worker(Generic[T]):
+class Worker[T]:
     """Holds `make()` in a process of its own. `call` runs one of its methods there."""
 
     def __init__(self, make: Callable[[], T], timeout: float = math.inf) -> None:
@@ -68,11 +64,11 @@ class Worker(Generic[T]):
             self.close()
             raise
 
-    def call(self, method: Callable[Concatenate[T, P], R], *arguments: P.args, **keywords: P.kwargs) -> R:
+    def call[**P, R](self, method: Callable[Concatenate[T, P], R], *arguments: P.args, **keywords: P.kwargs) -> R:
         result: R = self._request((method, arguments, keywords))
         return result
 
-    def stream(
+    def stream[**P, R](
         self, method: Callable[Concatenate[T, P], Iterator[R]], *arguments: P.args, **keywords: P.kwargs
     ) -> Iterator[R]:
         """A generator's items as they come, so that those before a crash aren't lost. Each has the whole timeout."""

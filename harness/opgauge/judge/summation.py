@@ -1,13 +1,11 @@
 """A running sum that keeps its rounding errors."""
 
 import math
-from typing import TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
 _BLOCK = 1 << 15
-_T = TypeVar("_T", float, npt.NDArray[np.float64])
 
 
 class CascadedSum:
@@ -43,7 +41,7 @@ class CascadedSum:
         self.error += error
 
 
-def _rounding_error(a: _T, b: _T, total: _T) -> _T:
+def _rounding_error[T: (float, npt.NDArray[np.float64])](a: T, b: T, total: T) -> T:
     """Knuth's two-sum: a + b − total, exactly."""
     b_part = total - a
     return (a - (total - b_part)) + (b - b_part)

@@ -1,7 +1,7 @@
 """Runs a plain NumPy function in the model's arithmetic, and names the formulas behind a reference."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -13,12 +13,11 @@ from opgauge.rounding.namespace import Namespace
 from opgauge.rounding.traced import Traced
 
 Formula = Callable[..., Any]
-F = TypeVar("F", bound=Formula)
 
 _FORMULAS, _SAMPLE = "opgauge_formulas", "opgauge_sample"  # attributes of a reference
 
 
-def formulas(
+def formulas[F: Formula](
     *, also: Formula | None = None, sample: Mapping[str, int] | None = None, **by_level: Formula | None
 ) -> Callable[[F], F]:
     """Say how kernels compute what this reference defines, as plain functions with its parameters.

@@ -20,8 +20,8 @@ def _sum(x: Traced, axis: Any = None, dtype: Any = None, keepdims: bool = False,
     if not isinstance(x, Traced) or x.dtype.kind != "f":
         return NotImplemented
     if others:
-        kept = np.where(others.get("where", True), x, 0)
-        return np.sum(kept, axis, keepdims=keepdims) + others.get("initial", 0)
+        kept: Any = np.where(others.get("where", True), x, 0)
+        return kept.sum(axis, keepdims=keepdims) + others.get("initial", 0)
     arithmetic, axes = x.arithmetic, _axes(axis, x.ndim)
     is_product = bool(x.factors and axes and "standard" in arithmetic.precision)
     if x.factors and is_product:

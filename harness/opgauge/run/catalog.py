@@ -7,7 +7,6 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint
 from pathlib import Path
-from typing import TypeVar
 
 from opgauge import plugins
 from opgauge.cases.expand import benchmarks_of, cases_of
@@ -18,9 +17,6 @@ from opgauge.isolation.worker import Worker, WorkerLost
 from opgauge.plugins import Plugin, Source
 from opgauge.spec.model import Operation
 from opgauge.spec.reader import load_specs
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 _LOADS_AT_ONCE = 4
 
@@ -117,7 +113,7 @@ def _installed() -> tuple[list[Plugin], dict[str, Operation]]:
     return plugins.with_specs(_in_threads(_inspect, plugins.installed()))
 
 
-def _in_threads(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+def _in_threads[T, R](function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """Unlike an executor's threads, these don't make Ctrl-C or an error wait for a slow import."""
     turns = threading.Semaphore(_LOADS_AT_ONCE)
     futures = [(item, Future[R]()) for item in items]

@@ -5,7 +5,7 @@ import functools
 import queue
 import threading
 from collections.abc import Callable, Generator, Iterable, Sequence
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate
 
 import threadpoolctl
 
@@ -13,9 +13,6 @@ from opgauge.errors import SetupError
 from opgauge.isolation.worker import Worker, WorkerLost
 from opgauge.run.case_runner import LEAST_JUDGING_SECONDS, CaseRunner, CaseTask
 from opgauge.spec.model import Operation
-
-R = TypeVar("R")
-P = ParamSpec("P")
 
 
 def start_runner(ops: Sequence[Operation], seed: int, timeout: float) -> CaseRunner:
@@ -56,7 +53,9 @@ class JudgeProcess:
     def perform(self, task: CaseTask) -> list[Any]:
         return self._call(task.case.id, perform, task)
 
-    def call(self, function: Callable[Concatenate[CaseRunner, P], R], *arguments: P.args, **keywords: P.kwargs) -> R:
+    def call[**P, R](
+        self, function: Callable[Concatenate[CaseRunner, P], R], *arguments: P.args, **keywords: P.kwargs
+    ) -> R:
         return self._call("", function, *arguments, **keywords)
 
     def kill(self) -> None:
@@ -69,7 +68,7 @@ class JudgeProcess:
             self._worker.close()
         self._worker = None
 
-    def _call(self, case: str, function: Callable[..., R], *arguments: Any, **keywords: Any) -> R:
+    def _call[R](self, case: str, function: Callable[..., R], *arguments: Any, **keywords: Any) -> R:
         try:
             self._worker = self._worker or Worker(self._start)
             return self._worker.call(function, *arguments, **keywords)

@@ -8,7 +8,7 @@ import math
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from opgauge.cases.automatic.classes import TILE, Limits
 from opgauge.cases.case import Case
@@ -19,7 +19,6 @@ from opgauge.spec.grammar import Expression, Scope, integer
 from opgauge.spec.model import Operation
 from opgauge.spec.sizes import Size
 
-T = TypeVar("T")
 Change = Callable[[Case, Mapping[str, Any]], Case]  # raises ValueError if the spec has no such call
 
 # Both limits admit one size of 3072 beside others of 192 and 8.
@@ -27,7 +26,7 @@ _MOST_ELEMENTS = 1_300_000
 _MOST_WORK = 5_000_000
 
 
-def pick(options: Sequence[T], *key: object) -> T:
+def pick[T](options: Sequence[T], *key: object) -> T:
     """By a hash, not a count, so that one more case changes no other."""
     return options[zlib.crc32(repr(key).encode()) % len(options)]
 
