@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from opgauge_iree.cpu import memory
 from opgauge_iree.cpu.byte_table import byte_table
@@ -30,6 +31,11 @@ class CpuStrip(Strip):
 
     def gather(self, buffer: Buffer, offsets: Value) -> Value:
         return buffer.widen(memory.gather(buffer, offsets))
+
+    def load_picked(self, buffer: Buffer, place: Callable[[Any], Any]) -> Value:
+        picks = [place(lane) for lane in range(self.lanes)]
+        stored = memory.load(buffer, max(picks) + 1)
+        return buffer.widen(shuffle(stored, stored, picks))
 
     def scatter(self, buffer: Buffer, offsets: Value, value: Value) -> None:
         stored, offsets = buffer.narrow(value), offsets.to("i64")

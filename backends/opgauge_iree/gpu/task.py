@@ -8,6 +8,7 @@ import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from opgauge_iree.gpu import memory
 from opgauge_iree.ir.control import Variable, assign, loop, repeat_while, when
@@ -35,6 +36,9 @@ class GpuStrip(Strip):
 
     def gather(self, buffer: Buffer, offsets: Value) -> Value:
         return memory.load(buffer + offsets)
+
+    def load_picked(self, buffer: Buffer, place: Callable[[Any], Any]) -> Value:
+        return self.gather(buffer, place(self.position))
 
     def scatter(self, buffer: Buffer, offsets: Value, value: Value) -> None:
         with when(self.is_live):

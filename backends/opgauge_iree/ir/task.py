@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 from opgauge_iree.ir.formats import NARROW_FLOATS, Formats
 from opgauge_iree.ir.values import INDEX, Operand, Value, as_value, bits_of, ceil_div, minimum, select
@@ -88,6 +88,13 @@ class Strip(ABC):
     @abstractmethod
     def gather(self, buffer: Buffer, offsets: Value) -> Value:
         """Each lane's element at its own offset, which must be valid in dead lanes too."""
+
+    @abstractmethod
+    def load_picked(self, buffer: Buffer, place: Callable[[Any], Any]) -> Value:
+        """Each lane's element at `place(position)`, in a strip that starts at 0 and has no dead lanes.
+
+        `place` must also take Python's integers, so that a CPU can load one whole vector and shuffle it.
+        """
 
     @abstractmethod
     def scatter(self, buffer: Buffer, offsets: Value, value: Value) -> None: ...

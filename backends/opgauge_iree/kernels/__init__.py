@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from opgauge_iree.kernels import activations, distances, lookup, matmul, norms, quantize, softmax, sums
+from opgauge_iree.kernels import activations, blocks, distances, lookup, matmul, norms, quantize, softmax, sums
 
 # Each takes a plan, the slots of the inputs and outputs, and the attributes.
 PLANNERS: dict[str, Callable[..., None]] = {
@@ -10,6 +10,7 @@ PLANNERS: dict[str, Callable[..., None]] = {
     for planner in (
         quantize.pack_uint32,
         quantize.dequantize,
+        blocks.dequantize_blocks,
         distances.pairwise_distance,
         distances.knn,
         norms.l2_normalize,
