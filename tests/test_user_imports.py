@@ -137,3 +137,26 @@ def test_any_callable_is_a_kernel_or_a_reference(project):
     project.write("specs/halve_reference.py", reference + "halve = C()")
     backends = [f"--backend=mine.py:variant={name}" for name in ("unhashable", "method", "partial", "class")]
     assert statuses(project.run("--specs", "specs", *backends)) == {"pass": 48}
+
+
+def test_annotations_may_name_what_only_a_type_checker_imports(project):
+    kernel = REFERENCE.replace("(x,", "(x: Tensor,")
+    options = with_halve(project, kernel, SPEC + "generator: {function: halve_reference.py:doubled, makes: [x]}\n")
+    project.write("specs/halve_reference.py", kernel + "def doubled(rng, x: Tensor):\n    return {'x': 2 * x}\n")
+    assert statuses(project.run(*options)) == {"pass": 12}
+
+
+@pytest.mark.parametrize("choice", ["", "multiprocessing.set_start_method('fork')"])
+def test_a_kernel_may_use_a_pool_of_processes(project, choice):
+    kernel = f"""
+        import multiprocessing
+        {choice}
+
+        def half(x):
+            return x / 2
+
+        def halve(x, *, sign):
+            with multiprocessing.Pool(1) as pool:
+                return pool.apply(half, [x if sign == "plus" else -x])
+    """
+    assert statuses(project.run(*with_halve(project, kernel), "-k", "n:9")) == {"pass": 4}

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import inspect
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,7 +14,7 @@ from opgauge.cases.stored import Stored
 from opgauge.cases.views import View
 from opgauge.dtypes import Array, DType, float_format, is_float, round_to
 from opgauge.spec.document import Place
-from opgauge.spec.functions import Function, parameters_of
+from opgauge.spec.functions import Function, parameters_of, takes_any_keyword
 from opgauge.spec.model import Attributes, Generator, Layout, Operation, layouts_of
 
 Gates = Mapping[str, Mapping[str, float]]  # output -> gate -> limit
@@ -119,7 +118,7 @@ class Relation:
         function = self.generator.function
         loaded = function.load()
         offered = {**self.scope, **drawn}
-        if not inspect.getfullargspec(loaded).varkw:
+        if not takes_any_keyword(loaded):
             offered = {name: value for name, value in offered.items() if name in parameters_of(loaded)}
         made = function(rng, **offered, **self.parameters)
         needed = {name for name in self.generator.makes if drawn[name] is not None}

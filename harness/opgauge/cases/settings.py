@@ -18,7 +18,7 @@ from opgauge.cases.stored import Stored, stored_shapes
 from opgauge.dtypes import DTYPES, Shape
 from opgauge.errors import SetupError, unknown
 from opgauge.spec.document import Node
-from opgauge.spec.functions import Function, parameters_of
+from opgauge.spec.functions import Function, parameters_of, takes_any_keyword
 from opgauge.spec.grammar import Expression, expression, integer, number
 from opgauge.spec.model import Attribute, Dims, Operation
 from opgauge.spec.reader import read_list, read_value
@@ -130,7 +130,7 @@ class SettingsReader:
         assert self.op.generator
         function = self.op.generator.function.load()
         own = parameters_of(function) - {"rng", *self.keys, *self.derived}
-        fields = node.mapping() if inspect.getfullargspec(function).varkw else node.fields((), sorted(own))
+        fields = node.mapping() if takes_any_keyword(function) else node.fields((), sorted(own))
         axes = [_each(f"generator.{key}", n, [*map(_number_or_word, n.items())]) for key, n in fields.items()]
         return multiply(axes, node)
 

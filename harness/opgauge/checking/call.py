@@ -21,7 +21,7 @@ from opgauge.formats import DTYPE_NAMES
 from opgauge.isolation.guards import same_bits
 from opgauge.rounding.arithmetic import Arithmetic
 from opgauge.rounding.tally import Tally
-from opgauge.spec.functions import describe_exception
+from opgauge.spec.functions import describe_exception, signature_of
 from opgauge.spec.grammar import to_float32
 from opgauge.spec.reader import RESERVED
 
@@ -341,7 +341,7 @@ def _placeholder(function: Function, inputs: Sequence[Any], keywords: Mapping[st
 
 def _argument_names(function: Any, count: int) -> list[str]:
     try:
-        parameters = inspect.signature(function.forward if is_module(function) else function).parameters.values()
+        parameters = signature_of(function.forward if is_module(function) else function).parameters.values()
     except (TypeError, ValueError):  # Compiled functions may not tell.
         return ["x"] * count
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]

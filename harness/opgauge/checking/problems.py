@@ -1,7 +1,6 @@
 """A check as files: one with `reference`, `candidate` and `inputs`, or a KernelBench problem and its solutions."""
 
 import functools
-import inspect
 import pkgutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +18,7 @@ from opgauge.checking.libraries import Function, is_tensor, to_tensor
 from opgauge.contract import Contract
 from opgauge.dtypes import DTYPES
 from opgauge.errors import SetupError
-from opgauge.spec.functions import describe_exception
+from opgauge.spec.functions import describe_exception, signature_of
 from opgauge.user_imports import import_file
 
 _SEED = 42  # A solution gets the reference's weights by drawing them in the same order, as KernelBench has it.
@@ -132,7 +131,7 @@ def _constructed(model: Any, problem: Mapping[str, Any], device: str) -> Constru
 
     torch.manual_seed(_SEED)
     arguments = list(problem["get_init_inputs"]())
-    names = [*inspect.signature(problem["Model"]).parameters, *(f"argument{i}" for i in range(len(arguments)))]
+    names = [*signature_of(problem["Model"]).parameters, *(f"argument{i}" for i in range(len(arguments)))]
     floats = {name: value for name, value in zip(names, arguments, strict=False) if type(value) is float and value}
 
     @functools.cache

@@ -59,6 +59,16 @@ def fork(channel: int, lifeline: int, output: int) -> None:
     socket.send_fds(control, [b"."], [channel, lifeline, output, control.fileno()])
 
 
+def _make_pools_fork() -> None:
+    """A kernel may use `multiprocessing`, and only a forked child has the kernel file's module.
+
+    Python 3.14 no longer forks by default. `set_start_method` would make the kernel's own call of it raise.
+    """
+    import multiprocessing
+
+    multiprocessing.context._default_context._default_context = multiprocessing.get_context("fork")  # type: ignore[attr-defined]
+
+
 def serve(descriptor: int) -> None:
     global _control
     import gc
@@ -67,6 +77,7 @@ def serve(descriptor: int) -> None:
     from opgauge.isolation import watcher
     from opgauge.isolation.worker import serve_requests
 
+    _make_pools_fork()
     gc.freeze()  # or each worker's first collection would copy every page
     requests = socket.socket(fileno=descriptor)
     alive, kept_open = os.pipe()  # The watchers read the end of this pipe when the server ends.

@@ -4,6 +4,7 @@ import functools
 import importlib
 import inspect
 import re
+import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,13 +30,26 @@ def describe_exception(error: BaseException) -> str:
     return f"{type(error).__name__}{': ' if message else ''}{message}{where}"
 
 
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """Since Python 3.14, an annotation may name what only a type checker imports, so evaluating it can fail."""
+    if sys.version_info < (3, 14):
+        return inspect.signature(function)
+    from annotationlib import Format
+
+    return inspect.signature(function, annotation_format=Format.FORWARDREF)
+
+
+def takes_any_keyword(function: Callable[..., Any]) -> bool:
+    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature_of(function).parameters.values())
+
+
 def parameters_of(function: Callable[..., Any]) -> frozenset[str]:
     return (_known_parameters if inspect.isfunction(function) else _parameters)(function)  # An object may have no hash.
 
 
 def _parameters(function: Callable[..., Any]) -> frozenset[str]:
     try:
-        return frozenset(inspect.signature(function).parameters)
+        return frozenset(signature_of(function).parameters)
     except (ValueError, TypeError):  # compiled functions may not tell
         return frozenset()
 
