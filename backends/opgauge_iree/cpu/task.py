@@ -26,6 +26,12 @@ class CpuStrip(Strip):
     def load(self, buffer: Buffer) -> Value:
         return buffer.widen(memory.load(buffer + self.start, self.lanes, self.count))
 
+    def load_swapped(self, buffer: Buffer) -> Value:
+        if self.lanes == 1:
+            return super().load_swapped(buffer)
+        values = self.load(buffer)
+        return shuffle(values, values, [lane ^ 1 for lane in range(self.lanes)])
+
     def store(self, buffer: Buffer, value: Value) -> None:
         memory.store(buffer + self.start, buffer.narrow(value), self.count)
 

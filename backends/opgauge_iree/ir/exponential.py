@@ -3,7 +3,7 @@
 import math
 
 from opgauge_iree.ir.task import Task
-from opgauge_iree.ir.values import Value, at_least, at_most, monic, polynomial
+from opgauge_iree.ir.values import Value, at_least, at_most, maximum, minimum, monic, polynomial
 
 _LOG2_E = math.log2(math.e)
 _LN_2 = math.log(2)
@@ -35,6 +35,13 @@ def exp_minus(task: Task, x: Value) -> Value:
     x = at_most(x, 127 * _LN_2)
     n, bits = _nearest(task, x * -_LOG2_E, 127)
     return polynomial(n * -_LN_2 - x, _EXP) * _two_to(bits)
+
+
+def one_plus_exp_minus(task: Task, x: Value) -> Value:
+    """1 + e^−x, the sigmoid's denominator. It may be infinite from 2^127 on, and a NaN is lost."""
+    x = minimum(maximum(x, -89), 64)
+    n, bits = _nearest(task, x * -_LOG2_E, 127)
+    return polynomial(n * -_LN_2 - x, _EXP) * _two_to(bits) + 1
 
 
 def decay(task: Task, x: Value, rate: float) -> tuple[Value, float]:

@@ -69,6 +69,10 @@ class Strip(ABC):
             else self.keep(self.gather(buffer, self.keep(self.positions()) * stride))
         )
 
+    def load_swapped(self, buffer: Buffer) -> Value:
+        """Each lane's partner, where the elements 2j and 2j + 1 are a pair. The data must be whole pairs."""
+        return self.keep(self.gather(buffer, self.keep(self.positions() ^ 1)))
+
     def store_strided(self, buffer: Buffer, stride: Value | None, value: Value) -> None:
         if stride is None:
             self.store(buffer, value)

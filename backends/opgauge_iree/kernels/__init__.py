@@ -2,7 +2,19 @@
 
 from collections.abc import Callable
 
-from opgauge_iree.kernels import activations, blocks, distances, lookup, matmul, norms, quantize, softmax, sums
+from opgauge_iree.kernels import (
+    activations,
+    blocks,
+    distances,
+    encoders,
+    lookup,
+    matmul,
+    norms,
+    quantize,
+    rope,
+    softmax,
+    sums,
+)
 
 # Each takes a plan, the slots of the inputs and outputs, and the attributes.
 PLANNERS: dict[str, Callable[..., None]] = {
@@ -11,11 +23,14 @@ PLANNERS: dict[str, Callable[..., None]] = {
         quantize.pack_uint32,
         quantize.dequantize,
         blocks.dequantize_blocks,
+        encoders.quantize_blocks,
         distances.pairwise_distance,
         distances.knn,
         norms.l2_normalize,
         norms.layer_norm,
         norms.rms_norm,
+        norms.add_rms_norm,
+        rope.rope,
         matmul.matmul,
         softmax.softmax,
         softmax.log_softmax,
@@ -24,6 +39,7 @@ PLANNERS: dict[str, Callable[..., None]] = {
         activations.sigmoid,
         activations.silu,
         activations.gelu,
+        activations.swiglu,
         lookup.sigmoid_qu8,
         lookup.leaky_relu_qu8,
         sums.two_sum,

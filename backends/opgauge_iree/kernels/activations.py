@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from opgauge_iree.ir import exponential
-from opgauge_iree.ir.exponential import decay, exp_minus
+from opgauge_iree.ir.exponential import decay, exp_minus, one_plus_exp_minus
 from opgauge_iree.ir.task import Buffer, Task
 from opgauge_iree.ir.values import Value, at_least, at_most, maximum, monic, polynomial, select
 from opgauge_iree.plan import Plan, Slot
@@ -35,6 +35,16 @@ def silu(plan: Plan, x: Slot, y: Slot) -> None:
 
 def gelu(plan: Plan, x: Slot, y: Slot, *, approximate: str) -> None:
     _plan_map(plan, x, y, "gelu_by_tanh" if approximate == "tanh" else "gelu_by_erfc")
+
+
+def swiglu(plan: Plan, gate: Slot, up: Slot, y: Slot) -> None:
+    plan.launch(_swiglu, plan.elementwise_grid(1, y.size, cost=4), gate, up, y, 1, y.size)
+
+
+def _swiglu(task: Task, gate: Buffer, up: Buffer, y: Buffer, rows: Value, n: Value) -> None:
+    for _, strip in task.elements(rows, n):
+        x = strip.load(gate)
+        strip.store(y, task.as_written(x / one_plus_exp_minus(task, x)) * strip.load(up))
 
 
 def _plan_map(plan: Plan, x: Slot, y: Slot, function: str) -> None:

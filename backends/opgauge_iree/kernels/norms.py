@@ -4,6 +4,7 @@ Squares leave float32's range long before the results do. The rare row where the
 power of two and in the task's widest floats.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterable
@@ -31,13 +32,20 @@ def layer_norm(
 
 def l2_normalize(plan: Plan, x: Slot, y: Slot, *, axis: int, epsilon: float) -> None:
     along = Axis(plan, x, axis)
-    plan.launch(_normalize, along.grid, x, None, y, 1.0, epsilon, *along.arguments, keep_subnormals=True)
+    plan.launch(_normalize, along.grid, x, None, None, y, None, 1.0, epsilon, *along.arguments, keep_subnormals=True)
 
 
 def rms_norm(plan: Plan, x: Slot, scale: Slot, y: Slot, *, epsilon: float) -> None:
+    add_rms_norm(plan, x, None, scale, y, None, epsilon=epsilon)
+
+
+def add_rms_norm(
+    plan: Plan, x: Slot, residual: Slot | None, scale: Slot, y: Slot, total: Slot | None, *, epsilon: float
+) -> None:
     along = Axis(plan, x, -1)
     weight = 1 / max(scale.size, 1)
-    plan.launch(_normalize, along.grid, x, scale, y, weight, epsilon, *along.arguments, keep_subnormals=True)
+    arrays = (x, residual, scale, y, total)
+    plan.launch(_normalize, along.grid, *arrays, weight, epsilon, *along.arguments, keep_subnormals=True)
 
 
 def _reciprocal_root(x: Value) -> Value:
@@ -151,27 +159,48 @@ def _moments(task: Task, walk: Walk, n: Value, load: Callable[[Step], Value], el
 
 
 def _normalize(
-    task: Task, x: Buffer, scale: Buffer | None, y: Buffer, weight: Value, epsilon: Value, *axis: Any
+    task: Task,
+    x: Buffer,
+    residual: Buffer | None,
+    scale: Buffer | None,
+    y: Buffer,
+    sums: Buffer | None,
+    weight: Value,
+    epsilon: Value,
+    *axis: Any,
 ) -> None:
-    """x / sqrt(weight·Σx² + epsilon). Only rows can have a scale."""
+    """v / sqrt(weight·Σv² + epsilon), where v is x plus any residual. `sums` gets v. Only rows can have a scale."""
+
+    def load(step: Step) -> Value:
+        return task.as_written(step.load(x) + step.load(residual)) if residual else step.load(x)
+
+    def first_load(step: Step) -> Value:
+        value = load(step)
+        if sums:
+            step.store(sums, value)
+        return value
 
     def store(step: Step, value: Value) -> None:
         step.store(y, (value * step.strip.load(scale).to(value.element) if scale else value).to("f32"))
 
     def redo(walk: Walk, zoom: Value) -> None:
-        def load(step: Step, factor: Value) -> Value:
-            return task.as_written(step.load(x).to(task.widest) * factor)
+        # A huge row's sums may overflow, so their terms are halved. The result doesn't depend on the row's scale.
+        share = select(zoom < 1, 0.5 if residual else 1, constant(1, task.widest))
 
-        squares = _sum(task, walk, lambda step: _square(load(step, zoom)), task.widest)
-        total = squares * weight.to(task.widest) + _times_twice(task, epsilon.to(task.widest), zoom)
+        def zoomed(step: Step, factor: Value) -> Value:
+            terms = [task.as_written(step.load(each).to(task.widest) * share) for each in (x, residual) if each]
+            return task.as_written(task.as_written(functools.reduce(operator.add, terms)) * factor)
+
+        squares = _sum(task, walk, lambda step: _square(zoomed(step, zoom)), task.widest)
+        total = squares * weight.to(task.widest) + _times_twice(task, epsilon.to(task.widest), zoom * share)
         # Zooming out before the product would lose a huge row's small elements, so that is shared between two steps.
         half = select(zoom < 1, _ZOOM**-0.5, constant(1, task.widest))
         factor = task.as_written(_reciprocal_root(total) * half)
         for step in walk.once():
-            store(step, task.as_written(task.as_written(load(step, maximum(zoom, 1)) * factor) * half))
+            store(step, task.as_written(task.as_written(zoomed(step, maximum(zoom, 1)) * factor) * half))
 
     for walk in walks(task, *axis):
-        total = _sum(task, walk, lambda step: _square(step.load(x))) * weight + epsilon
+        total = _sum(task, walk, lambda step: _square(first_load(step))) * weight + epsilon
         for is_rare in _rarely(task, x, _is_out_of_range(total)):
             if is_rare:
                 with walk.compactly():
@@ -179,5 +208,6 @@ def _normalize(
                 continue
             factor = _reciprocal_root(total)
             for step in walk.covering():
-                task.prefetch(step.place(x, upcoming=True))
-                store(step, step.load(x) * factor)
+                for each in filter(None, (x, residual)):
+                    task.prefetch(step.place(each, upcoming=True))
+                store(step, load(step) * factor)
