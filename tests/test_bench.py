@@ -14,7 +14,7 @@ from opgauge.bench.comparison import Comparison
 from opgauge.run.plan import Request, RunPlan
 from support import REFERENCE, ROOT, SPEC, require, with_halve
 
-QUICK = ("--rounds", 3, "--seconds", 0.01, "--json", "bench.json")
+QUICK = ("--rounds", 3, "--seconds", 0.01, "--retries", 0, "--json", "bench.json")
 RECORDING = """
 import os, zlib
 def halve(x, *, sign):
@@ -36,7 +36,8 @@ def test_a_wrong_kernel_gets_no_time_unless_it_is_known(project):
     project.write("known.expected.yaml", "format: 1\nfailures: [{cases: '*', reason: Rough.}]")
     found, text = timings(project, *options, "-b", "wrong.py", "-b", "known.py", status=1)
     assert (found["wrong"]["median"], found["wrong"]["ratio"], found["known"]["status"]) == (None, None, "xfail")
-    assert found["mine"]["ratio"] == found["known"]["median"] / found["mine"]["median"]
+    is_steady = not (found["mine"]["doubt"] or found["known"]["doubt"])
+    assert found["mine"]["ratio"] == (found["known"]["median"] / found["mine"]["median"] if is_steady else None)
     assert found["mine"]["bytes_per_second"] == 2 * 64 * 64 * 4 / found["mine"]["median"]
     assert "known (known failure)" in text
 
@@ -53,6 +54,48 @@ def test_turns_alternate_on_equal_threads_and_fresh_inputs(project):
     # Only the last call of each repeats another: it goes back to the first inputs, and isn't timed.
     assert len({(name, digest) for name, _, digest, _ in timed[:-2]}) == len(timed) - 2
     assert {threads for *_, threads in calls} == {"1"}
+
+
+ERRATIC = """
+import time
+calls = 0
+def halve(x, *, sign):
+    global calls
+    calls += 1
+    time.sleep(0.3 * (calls > 4 and calls % 2))
+    return x / 2
+"""
+
+
+def test_an_unsteady_workload_is_measured_again_and_then_gets_no_ratio(project):
+    options = with_halve(project)
+    project.write("erratic.py", ERRATIC)
+    words = "-b", "erratic.py", "--rounds", 2, "--seconds", 0, "--retries", 1, "--json", "bench.json"
+    assert "UNSTEADY" in project.command("bench", *options, *words)
+    report = project.read_json("bench.json")
+    for timing in report["timings"]:
+        assert (timing["attempts"], len(timing["rounds"]), timing["ratio"]) == (2, 2, None)
+        assert timing["no_ratio"]
+        assert report["means"][timing["backend"]]["left_out"] == {"unsteady": [timing["case"]]}
+
+
+ON_A_DEVICE = """
+import opgauge
+class Device(opgauge.FunctionBackend):
+    on_host = False
+@opgauge.hookimpl
+def opgauge_backends():
+    return [Device("device", {"halve": lambda x, *, sign: x / 2})]
+"""
+
+
+def test_a_device_is_not_held_to_the_limits_of_the_host(project):
+    env = project.install_plugin("device", ON_A_DEVICE)
+    text = project.command("bench", *with_halve(project)[:2], "-b", "device", *QUICK, env=env)
+    [timing] = project.read_json("bench.json")["timings"]
+    assert timing["bytes_per_second"] > 0
+    assert timing["share_of_limit"] is None
+    assert "no limit for device: it runs on a device" in text
 
 
 def counting(body, parameters="x, *, sign", head=""):
@@ -77,7 +120,7 @@ CHEATS = {
     "raises": (counting("return y if calls != 12 else 1 / 0"), "raised ZeroDivisionError"),
     "narrows": (counting("return y if calls != 12 else y.astype('f2')"), "y is float16"),
 }
-MANY_CALLS = ("--rounds", 15, "--seconds", 0.001)  # A round has at least one, however busy the machine is.
+MANY_CALLS = ("--rounds", 15, "--seconds", 0.001, "--retries", 0)  # A round has at least one, however short.
 
 
 def many_calls(project, *words, status):

@@ -25,10 +25,19 @@ def available_memory() -> int:
     return min([int(psutil.virtual_memory().available), *(int(limit) for limit in limits if limit.isdigit())])
 
 
-def cpu_name() -> str:
+def _cpu_info(key: str) -> str:
     info = Path("/proc/cpuinfo")
-    found = re.search(r"^model name\s*: (.+)", info.read_text() if info.exists() else "", re.MULTILINE)
-    return found[1] if found else platform.machine()
+    found = re.search(rf"^{key}\s*: (.+)", info.read_text() if info.exists() else "", re.MULTILINE)
+    return found[1] if found else ""
+
+
+def cpu_name() -> str:
+    return _cpu_info("model name") or platform.machine()
+
+
+def cpu_flags() -> list[str]:
+    """Linux's names for the features of an x86 processor. Elsewhere there are none."""
+    return _cpu_info("flags").split()
 
 
 def limit_threads(count: int) -> None:

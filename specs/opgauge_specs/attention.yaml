@@ -274,6 +274,18 @@ cases:
 automatic: {max_work: 2**22}
 
 flops: 2 * b * h * m * n * (d + e) / (1 + (causal != 'none' and m == n))
+# Only the visible scores count. Under a causal rule, min(m, n) queries see a growing number of keys, on average at
+# least the mean of the first one's and the last one's. A mask is taken to hide nothing more.
+least_flops: >
+  2 * b * h * (d + e) * ((causal == 'none') * m * n + (causal != 'none') * min(m, n) / 2 * (
+  min(window + n * (window == 0), 1 + (causal == 'bottom_right') * max(n - m, 0))
+  + min(window + n * (window == 0), n - (causal == 'top_left') * max(n - m, 0))))
+least_read:
+  q: max(causal == 'none', min(m, n) / max(m, 1))
+  k: &seen >
+    min(n, m + (causal == 'none') * n + (causal == 'bottom_right') * (window + n * (window == 0) - 1)) / max(n, 1)
+  v: *seen
+  mask: causal == 'none'
 benchmarks:
   prefill: {b: 1, h: 8, g: 2, m: 768, n: 768, d: 128, causal: top_left}
   no_mask: {b: 1, h: 12, g: 12, m: 577, n: 577, d: 64, causal: none}

@@ -169,6 +169,11 @@ cases:
 automatic: {max_work: 2**22}
 
 flops: 2 * b * o * out_rows * out_columns * per_group * kh * kw
+# Winograd's method makes 6 outputs of k taps from k + 5 products, along each axis with a stride of 1.
+least_flops: >
+  2 * b * o * per_group * min(out_rows, rows) * min(out_columns, columns)
+  * min(rows, kh, (kh + 5) / 6 + kh * (stride[0] > 1)) * min(columns, kw, (kw + 5) / 6 + kw * (stride[1] > 1))
+least_read: {x: 1 / product(stride)}  # A stride can step over pixels.
 benchmarks:
   three_by_three: {x: [1, 128, 28, 28], o: 128, padding: [1, 1, 1, 1], T: float32}
   pointwise: {x: [1, 256, 28, 28], o: 512, kh: 1, kw: 1, T: float32}

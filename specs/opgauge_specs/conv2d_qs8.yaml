@@ -161,6 +161,11 @@ cases:
 automatic: {max_work: 2**22}
 
 flops: 2 * b * o * out_rows * out_columns * per_group * kh * kw
+# As for conv2d, since Winograd's method can be exact in integers.
+least_flops: >
+  2 * b * o * per_group * min(out_rows, rows) * min(out_columns, columns)
+  * min(rows, kh, (kh + 5) / 6 + kh * (stride[0] > 1)) * min(columns, kw, (kw + 5) / 6 + kw * (stride[1] > 1))
+least_read: {x: 1 / product(stride)}  # A stride can step over pixels.
 benchmarks:
   three_by_three: {x: [1, 32, 32, 64], o: 64, padding: [1, 1, 1, 1], rounding: double}
   pointwise: {x: [1, 25, 5, 64], o: 64, kh: 1, kw: 1, rounding: double}

@@ -127,6 +127,8 @@ cases:
 automatic: {max_work: 2**21}
 
 flops: 4 * b * h * p * size * d
+# Both counts take the tables to be full, as they are below.
+least_read: {k_cache: &used "min(b * p / max(count, 1), 1)", v_cache: *used}
 benchmarks:
   decode: {b: 8, h: 32, g: 8, d: 128, size: 16, p: 32, generator: {fill: full, unused: 0}}
   one_long: {b: 1, h: 28, g: 4, d: 128, size: 16, p: 256, generator: {fill: full, unused: 0}}

@@ -1,59 +1,27 @@
 """Checks every backend on a workload, times them in turns, and judges the calls that were timed."""
 
+import functools
 import statistics
-from collections.abc import Collection, Generator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from collections.abc import Collection, Generator, Mapping
+from dataclasses import dataclass, field, replace
 
-from opgauge.bench import limits
 from opgauge.bench.judging import TIMED_STATUSES, Check, Entry, JudgeCalls, Prepare, with_faults
+from opgauge.bench.limits import Limits
+from opgauge.bench.probes import NoProbes
+from opgauge.bench.ratios import Timing, set_ratios
 from opgauge.bench.stopwatch import KeptCall, Round
 from opgauge.bench.timing_worker import TimingWorker, Turn
+from opgauge.bench.work import Work, work_of
 from opgauge.cases.case import Case
 from opgauge.plugins import Source
 from opgauge.run.case_runner import CaseTask
 from opgauge.run.plan import RunPlan
 from opgauge.run.results import Result
 from opgauge.run.scheduler import JudgeProcess
-from opgauge.spec.model import Operation, layouts_of
 
 _SLOW_SECONDS = 1.0  # so slow a kernel gets only the fewest rounds
 _FEWEST_ROUNDS = 3
-
-
-@dataclass
-class Timing:
-    """One backend on one workload. Times are in seconds."""
-
-    backend: str
-    case: str
-    status: str
-    reason: str
-    as_called: bool
-    moved: Mapping[str, Any]  # what was changed to fit the kernel's contract
-    first_call: float | None = None
-    rounds: list[float] = field(default_factory=list)
-    transfers: float | None = None
-    bytes_per_second: float | None = None
-    flops: float | None = None
-    share_of_limit: float | None = None
-    ratio: float | None = None  # the time of the fastest other backend that ran the same call, over this one's
-    rival: str | None = None
-
-    @property
-    def median(self) -> float | None:
-        return statistics.median(self.rounds) if self.rounds else None
-
-    @property
-    def spread(self) -> float | None:
-        """Half the range between the quartiles of the rounds, as a share of their median."""
-        if len(self.rounds) < 2:
-            return None
-        low, middle, high = statistics.quantiles(self.rounds, method="inclusive")
-        return (high - low) / 2 / middle
-
-    def as_data(self) -> dict[str, Any]:
-        return asdict(self) | {"median": self.median, "spread": self.spread}
+_LIMIT_ATTEMPTS = 3
 
 
 @dataclass
@@ -62,7 +30,8 @@ class _Progress:
 
     result: Result
     first_call: float | None = None
-    rounds: list[Round] = field(default_factory=list)
+    rounds: list[Round] = field(default_factory=list)  # of the latest attempt
+    attempts: int = 0
     is_stopped: bool = False
 
     @property
@@ -76,12 +45,15 @@ class _Progress:
 
 
 class Comparison:
-    def __init__(self, plan: RunPlan, rounds: int, seconds: float, as_called: Collection[str]) -> None:
-        """`seconds` is the length of one round."""
+    def __init__(
+        self, plan: RunPlan, rounds: int, seconds: float, as_called: Collection[str], retries: int = 2
+    ) -> None:
+        """`seconds` is the length of one round. `retries` is how often an unsteady workload may be measured again."""
         self.plan = plan
         self.rounds = rounds
         self.seconds = seconds
         self.as_called = as_called
+        self.retries = retries
         self._ops = {op.name: op for op in plan.ops}
         self._judge = JudgeProcess(plan.ops, plan.request.seed, plan.request.timeout)
         self._workers = {source: TimingWorker(source, plan.request.timeout) for source in plan.backends}
@@ -107,8 +79,13 @@ class Comparison:
         running = [source for source in task.backends if progress[source].is_running]
         entries = dict(zip(running, self._judge.perform(Prepare(task.case, running)), strict=True))
         self._time(task.case, entries, progress)
-        timings = [self._timing(source, progress[source], entries.get(source)) for source in task.backends]
-        _set_ratios(timings)
+        timings = self._timings(progress)
+        if isinstance(self._limits, Limits):
+            self._limits.refresh()
+        timed = {source: timing for source, timing in zip(progress, timings, strict=True) if timing.rounds}
+        # The fastest goes first. If it has a limit measured again, the others are held to the new one too.
+        for source in sorted(timed, key=lambda source: statistics.median(timed[source].rounds)):
+            self._set_rates(timed[source], self._work(entries[source]), self.plan.backends[source].on_host)
         for timing, each in zip(timings, progress.values(), strict=True):
             is_missing = each.result.status == "xfail" and not timing.rounds
             self._results.append(replace(each.result, status="skip") if is_missing else each.result)
@@ -136,14 +113,21 @@ class Comparison:
                 calls.clear()
 
         for source, entry in entries.items():
-            size, _ = _work(op, entry.fit.case)
+            size = self._work(entry).size
             note(source, self._workers[source].begin(op, entry, source.label in self.as_called, size))
         judge_kept()
-        for _ in range(self.rounds):
-            for source in entries:
-                if progress[source].is_running and not progress[source].has_had_enough:
-                    note(source, self._workers[source].round(self.seconds))
-            judge_kept()
+        for _ in range(1 + self.retries):
+            # All start again, since times compare only if they were taken in turns.
+            for each in progress.values():
+                each.rounds = []
+                each.attempts += 1
+            for _ in range(self.rounds):
+                for source in entries:
+                    if progress[source].is_running and not progress[source].has_had_enough:
+                        note(source, self._workers[source].round(self.seconds))
+                judge_kept()
+            if not any(timing.doubt for timing in self._timings(progress)):
+                break
         for source in entries:
             if progress[source].is_running:
                 note(source, self._workers[source].finish())
@@ -152,7 +136,12 @@ class Comparison:
             if not progress[source].is_running:  # A kernel that has gone wrong must not spoil its next workload.
                 self._workers[source].close()
 
-    def _timing(self, source: Source, progress: _Progress, entry: Entry | None) -> Timing:
+    def _timings(self, progress: Mapping[Source, _Progress]) -> list[Timing]:
+        timings = [self._timing(each) for each in progress.values()]
+        set_ratios(timings)
+        return timings
+
+    def _timing(self, progress: _Progress) -> Timing:
         result = progress.result
         timing = Timing(
             backend=result.backend,
@@ -162,33 +151,45 @@ class Comparison:
             as_called=result.backend in self.as_called,
             moved=result.moved,
         )
-        if not entry or not progress.is_running:
-            return timing
-        timing.first_call = progress.first_call
-        timing.rounds = [measured.kernel for measured in progress.rounds]
-        if not timing.as_called:
-            timing.transfers = statistics.median(measured.transfers for measured in progress.rounds)
-        median = statistics.median(timing.rounds)
-        size, flops = _work(self._ops[result.op], entry.fit.case)
-        timing.bytes_per_second = size / median
-        timing.flops = flops / median if flops else None
-        if self.plan.backends[source].on_host:
-            least = max(size / limits.copy_bandwidth(size), flops / limits.peak_flops() if flops else 0)
-            timing.share_of_limit = least / median
+        if progress.is_running:
+            timing.first_call = progress.first_call
+            timing.attempts = progress.attempts
+            timing.set_rounds(progress.rounds)
         return timing
 
+    def _work(self, entry: Entry) -> Work:
+        return work_of(self._ops[entry.fit.case.op], entry.fit.case, entry.fit.contract)
 
-def _set_ratios(timings: Sequence[Timing]) -> None:
-    timed = [(timing, timing.median) for timing in timings if timing.median]
-    for timing, median in timed:
-        rivals = [(time, other.backend) for other, time in timed if other is not timing and other.moved == timing.moved]
-        if rivals:
-            fastest, timing.rival = min(rivals)
-            timing.ratio = fastest / median
+    @functools.cached_property
+    def _limits(self) -> Limits | NoProbes:
+        try:
+            return Limits.of_this_machine()
+        except NoProbes as reason:
+            return reason
+
+    def _set_rates(self, timing: Timing, work: Work, on_host: bool) -> None:
+        median = statistics.median(timing.rounds)
+        timing.bytes_per_second = work.size / median
+        timing.flops = work.flops / median if work.flops else None
+        if not on_host:
+            timing.no_limit = "it runs on a device, and limits are measured only for the host's CPUs"
+        elif isinstance(self._limits, NoProbes):
+            timing.no_limit = str(self._limits)
+        else:
+            set_share(timing, work, self._limits)
 
 
-def _work(op: Operation, case: Case) -> tuple[int, float]:
-    """The bytes that must be read and written once, and the spec's count of floating-point operations."""
-    inputs, outputs = case.blank_arrays(op)
-    size = sum(array.nbytes for array in (*inputs, *outputs) if array is not None)
-    return size, float(op.flops(op.bind(layouts_of(inputs), case.attributes))) if op.flops else 0.0
+def set_share(timing: Timing, work: Work, limits: Limits) -> None:
+    """A limit that a kernel beats, even once it is measured again, isn't one. It is withdrawn, with the figure."""
+    for _ in range(_LIMIT_ATTEMPTS):
+        if not (limit := limits.of(work)):
+            timing.no_limit = "none is measured for matrix units (AMX), or for a call with nothing to do"
+            return
+        share = limit.seconds / statistics.median(timing.rounds)
+        if share <= 1:
+            timing.share_of_limit = share
+            timing.limit = limit.cause
+            return
+        excess = f"{timing.case} ran at {share:.2f} times the measured rate of {limit.cause}"
+        limits.refresh()
+    timing.no_limit = f"{excess}, so it does less work than the spec counts, or other programs slowed that measurement"

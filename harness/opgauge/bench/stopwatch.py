@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from opgauge.backend import BadOutputs
+from opgauge.bench.contention import Contention
 from opgauge.bench.distance import Baseline
 from opgauge.bench.scenes import CHANGED, CHECKED, NUDGED, PLAIN, Scene
 from opgauge.bench.workload import Misbehaviour, Workload
@@ -25,6 +26,7 @@ class Round:
 
     kernel: float
     transfers: float
+    lost: float  # the share of the round that it waited for a CPU, because of other programs
 
 
 @dataclass(frozen=True)
@@ -59,11 +61,14 @@ class Stopwatch:
         workload = self.workload
         kernel: list[float] = []
         transfers: list[float] = []
-        deadline = time.perf_counter() + seconds
+        contention = Contention()
+        started = time.perf_counter()
+        deadline = started + seconds
         while not kernel or (time.perf_counter() < deadline if self._baseline else len(kernel) < _MOST_DRAWS):
             kernel.append(self._call(workload.scenes.of_call(workload.calls)))
             transfers.append(workload.upload_seconds + workload.download_seconds)
-        return Round(statistics.median(kernel), statistics.median(transfers))
+        lost = contention.lost_seconds(len(kernel)) / (time.perf_counter() - started)
+        return Round(statistics.median(kernel), statistics.median(transfers), min(lost, 1))
 
     def finish(self) -> None:
         """Go back to the first inputs, which a kernel gets wrong if it has learnt anything from the timed ones."""

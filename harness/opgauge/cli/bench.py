@@ -27,6 +27,7 @@ def bench(
     threads: Annotated[int | None, typer.Option(min=1, help="For every backend alike. [default: one a CPU]")] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Turns that each backend gets.")] = 7,
     seconds: Annotated[float, typer.Option(min=0, max=3600, help="The length of a turn.")] = 0.05,
+    retries: Annotated[int, typer.Option(min=0, help="How often to measure an unsteady workload again.")] = 2,
     as_called: Annotated[
         list[str] | None,
         typer.Option(metavar="BACKEND", help="Time it through opgauge.kernel: with allocation and transfers."),
@@ -43,7 +44,8 @@ def bench(
     limit_threads(threads or cpu_count())  # before any library starts its pool
     forkserver.start()
 
-    from opgauge.bench.comparison import Comparison, Timing
+    from opgauge.bench.comparison import Comparison
+    from opgauge.bench.ratios import Timing, geometric_means
     from opgauge.report.bench import show_timings
     from opgauge.report.json_file import render_document
     from opgauge.report.terminal import progress
@@ -70,7 +72,7 @@ def bench(
     labels = [source.label for source in plan.backends]
     for label in {*(as_called or ())} - {*labels}:
         raise SetupError(unknown("backend for --as-called", label, labels))
-    comparison = Comparison(plan, rounds, seconds, as_called or ())
+    comparison = Comparison(plan, rounds, seconds, as_called or (), retries)
     timings: list[Timing] = []
     with (
         contextlib.suppress(KeyboardInterrupt),
@@ -85,8 +87,11 @@ def bench(
     environment = plan.environment() | {"threads": cpu_count(), "interrupted": is_interrupted}
     notices = plan.notices([])
     rows = [timing.as_data() for timing in timings]
+    means = geometric_means(timings)
     if json:
-        document = render_document(environment=environment, notices=notices, unjudged=unjudged, timings=rows)
+        document = render_document(
+            environment=environment, notices=notices, unjudged=unjudged, timings=rows, means=means
+        )
         write_atomically(json, document)
-    show_timings(environment, notices, rows)
+    show_timings(environment, notices, rows, means)
     leave(exit_status(collections.Counter(timing.status for timing in timings), is_interrupted, unjudged), unjudged)

@@ -77,6 +77,7 @@ def check(
 def _time(written: "Written") -> Sequence[str]:
     """Show the timings, and give their statuses. The timed calls are judged too."""
     from opgauge.bench.comparison import Comparison
+    from opgauge.bench.ratios import geometric_means
     from opgauge.report.bench import show_timings
     from opgauge.report.terminal import say
     from opgauge.run.plan import Request, RunPlan
@@ -86,5 +87,6 @@ def _time(written: "Written") -> Sequence[str]:
     plan = RunPlan(request)
     timings = [timing for each in Comparison(plan, _ROUNDS, _ROUND_SECONDS, ()).run() for timing in each]
     say()
-    show_timings(plan.environment() | {"threads": cpu_count()}, [], [timing.as_data() for timing in timings])
+    rows = [timing.as_data() for timing in timings]
+    show_timings(plan.environment() | {"threads": cpu_count()}, [], rows, geometric_means(timings))
     return [timing.status for timing in timings if timing.backend != written.backends[0].stem]

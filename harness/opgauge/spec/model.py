@@ -217,6 +217,8 @@ class Operation:
     sizes: Mapping[str, Size] = field(default_factory=dict)  # those that the spec declares
     generator: Generator | None = None
     formats: AddedFormats = field(default_factory=AddedFormats)
+    least_flops: Expression | None = None  # where a kernel can do with fewer than `flops`
+    least_read: Mapping[str, Expression] = field(default_factory=dict)  # shares of inputs that aren't read in full
 
     @functools.cached_property
     def dims(self) -> tuple[str, ...]:

@@ -29,7 +29,8 @@ from opgauge.spec.sizes import Size
 FORMAT = 1
 # Keys of a case group, and the kernel's own `out`: a spec can't use them for anything else.
 RESERVED = ("why", "use", "along", "into", "each", "turns", "where", "gates", "suite", "gaps", "sample", "out")
-_DEFINITION_KEYS = ("summary", "dtypes", "sizes", "attributes", "refusals", "flops", "replaceable")
+_DEFINITION_KEYS = ("summary", "dtypes", "sizes", "attributes", "refusals", "replaceable")
+_WORK_KEYS = ("flops", "least_flops", "least_read")
 _CASE_KEYS = ("defaults", "generator", "automatic", "benchmarks", "unaudited")
 _CONSTANTS = ("ulp", "slack", "atol", "rtol")
 
@@ -72,7 +73,7 @@ def read_spec(source: bytes, file: str) -> Operation:
     document = parse(source, file).versioned(FORMAT)
     fields = document.fields(
         ("format", "op", "reference", "inputs", "outputs", "cases"),
-        (*_DEFINITION_KEYS, *_CASE_KEYS),
+        (*_DEFINITION_KEYS, *_WORK_KEYS, *_CASE_KEYS),
     )
     names = _Names()
     dtypes = {names.add(n, "dtype variable"): _dtypes(n) for n in _section(fields, "dtypes")}
@@ -102,6 +103,8 @@ def read_spec(source: bytes, file: str) -> Operation:
         outputs=(),
         refusals=tuple(refusals),
         flops=_condition(fields, "flops", names),
+        least_flops=_condition(fields, "least_flops", names),
+        least_read=_least_read(fields, inputs, names),
         replaceable=_flag(fields, "replaceable"),
         document=document,
         source=source,
@@ -141,6 +144,11 @@ def _flag(fields: dict[str, Node], key: str) -> bool:
 
 def _condition(fields: dict[str, Node], key: str, known: Collection[str]) -> Expression | None:
     return expression(fields[key], known) if key in fields else None
+
+
+def _least_read(fields: dict[str, Node], inputs: Iterable[Input], known: Collection[str]) -> dict[str, Expression]:
+    shares = fields["least_read"].fields((), [tensor.name for tensor in inputs]) if "least_read" in fields else {}
+    return {name: expression(node, known) for name, node in shares.items()}
 
 
 def _dtypes(node: Node) -> tuple[str, ...]:
