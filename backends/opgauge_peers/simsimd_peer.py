@@ -1,6 +1,7 @@
 """SimSIMD's distances."""
 
 import functools
+import os
 
 import numpy as np
 import simsimd
@@ -21,6 +22,9 @@ def pairwise_distance(queries: Array, vectors: Array, distances: Array, *, metri
 
 
 def make_backend(device: str) -> Backend:
+    # SimSIMD's own switch is a function, which whoever starts a benchmark can't call in this process.
+    for capability in os.environ.get("OPGAUGE_SIMSIMD_DISABLE", "").split():
+        simsimd.disable_capability(capability)
     # With AVX-512, each difference of bfloat16 values is cut to that type.
     contracts = [dense("metric == 'l2' and T == 'bfloat16'", precision="half"), dense(f"metric in {[*_METRICS]}")]
     return BoundBackend(f"SimSIMD {simsimd.__version__}", {"pairwise_distance": (pairwise_distance, contracts)})
