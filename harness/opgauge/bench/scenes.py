@@ -5,7 +5,6 @@ of calls is too dear. So timed calls alternate between two sets of inputs that d
 each call spells its own number in some other elements, by changes so slight that its outputs hardly move.
 """
 
-import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,7 +13,7 @@ import numpy as np
 
 from opgauge.cases.case import Case
 from opgauge.dtypes import Array, float_format, is_float
-from opgauge.spec.functions import parameters_of
+from opgauge.spec.functions import parameters_of, takes_any_keyword
 from opgauge.spec.model import Inputs, Operation
 
 _CODE_BITS = 32  # more numbers than any benchmark has calls
@@ -111,7 +110,7 @@ def _fixed_inputs(op: Operation, case: Case) -> set[str]:
     if case.relation:
         generator = case.relation.generator
         function = generator.function.load()
-        read: Sequence[str] = [*case.draws] if inspect.getfullargspec(function).varkw else [*parameters_of(function)]
+        read: Sequence[str] = [*case.draws] if takes_any_keyword(function) else [*parameters_of(function)]
         names |= {*generator.makes, *read}
     return names
 
