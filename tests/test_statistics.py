@@ -62,6 +62,15 @@ def test_many_blocks_match_the_definitions(size, dtype):
     assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-6)
 
 
+@pytest.mark.parametrize("share", [0.001, 0.5, 0.99])
+def test_exact_pairs_are_left_out_wherever_they_lie(share):
+    original, distorted = noisy_pair(5000, np.float32)
+    distorted = np.where(np.random.default_rng(0).random(5000) < share, original, distorted)
+    original.flags.writeable = distorted.flags.writeable = False
+    expected, found = by_definition(original, distorted), flat(stats_of(original, distorted))
+    assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-6)
+
+
 def test_past_the_limit_memory_is_flat_and_merging_still_agrees(monkeypatch):
     monkeypatch.setattr(error_sample, "EXACT_LIMIT", 50_000)
     monkeypatch.setattr(error_sample, "_BATCH", 10_000)

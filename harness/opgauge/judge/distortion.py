@@ -129,11 +129,11 @@ class DistortionStats:
         self.original.add(original, float(original.min()), float(original.max()))
         self._count(original if rounded is None else rounded, distorted, l1)
         if largest:
+            magnitudes = np.abs(original)
             if not smallest:
-                inexact = np.flatnonzero(l1 != 0)  # far faster than a boolean index
-                l1, original = l1.take(inexact), original.take(inexact)
+                magnitudes, l1 = _drop_exact(magnitudes, l1)
             self._errors.add(l1)
-            self._sum_log_ratio.update(_sum_log_ratio(original, l1))
+            self._sum_log_ratio.update(_sum_log_ratio(magnitudes, l1))
 
     def _count(self, original: Array, distorted: Array, l1: Array) -> None:
         exact = _count(original == distorted)
@@ -153,15 +153,33 @@ def _count(mask: Array) -> int:
     return int(np.count_nonzero(mask))
 
 
-def _sum_log_ratio(original: Array, l1: Array) -> float:
-    """Σ ln(1 + |original| / l1), with one logarithm for every 16 terms."""
-    ratios = np.abs(original)
-    ratios /= l1
+def _drop_exact(magnitudes: Array, l1: Array) -> tuple[Array, Array]:
+    """Pairs from the end take the places of the exact ones, in both arrays. That moves far fewer than a filter."""
+    is_exact = l1 == 0
+    kept = l1.size - _count(is_exact)
+    holes = is_exact[:kept].nonzero()[0]
+    movers = (~is_exact[kept:]).nonzero()[0]
+    for array in (magnitudes, l1):
+        array[holes] = array[kept:].take(movers)
+    return magnitudes[:kept], l1[:kept]
+
+
+def _sum_log_ratio(magnitudes: Array, l1: Array) -> float:
+    """Σ ln(1 + magnitudes / l1), with one logarithm for every 16 terms. It writes over `magnitudes`."""
+    ratios = np.divide(magnitudes, l1, out=magnitudes)
     ratios += 1
     # Two floats differ by an ulp at least, so 4 ratios multiply within their own type's range, and 16 in float64.
     whole = ratios.size - ratios.size % 16 if ratios.size > 256 else 0
     total = float(np.log(ratios[whole:], dtype=np.float64).sum())
     if whole:
-        fours = ratios[:whole].reshape(4, -1).prod(axis=0)
-        total += float(np.log(fours.reshape(4, -1).prod(axis=0, dtype=np.float64)).sum())
+        fours = _products_of_four(ratios[:whole]).astype(np.float64, copy=False)
+        total += float(np.log(_products_of_four(fours)).sum())
     return total
+
+
+def _products_of_four(factors: Array) -> Array:
+    """In place, which is faster than `prod`."""
+    first, *others = factors.reshape(4, -1)
+    for other in others:
+        first *= other
+    return np.asarray(first)
