@@ -8,8 +8,7 @@ import sys
 from opgauge.machine import cpu_flags
 
 LAYER_PEERS = ("torch", "jax", "xnnpack", "ggml", "onnxruntime")
-SEARCH_PEERS = ("faiss", "simsimd")
-PEERS = (*LAYER_PEERS, *SEARCH_PEERS, "plain-numpy")
+PEERS = (*LAYER_PEERS, "faiss", "simsimd", "plain-numpy")
 
 # Each library's own switch. A library has several where it bundles others.
 AVX2 = {

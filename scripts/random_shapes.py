@@ -11,6 +11,8 @@ from pathlib import Path
 
 import against_peers
 
+from opgauge.run.catalog import Catalog
+
 METRICS = ("inner_product", "l2", "l1", "linf", "lp", "canberra", "bray_curtis", "jensen_shannon")
 
 
@@ -130,21 +132,21 @@ def draw_sets(seed, count):
     }
 
 
-def peers_of(op):
-    if op in (layer.__name__ for layer in LAYERS):
-        return against_peers.LAYER_PEERS
-    is_search = op in ("pairwise_distance", "knn")
-    return [peer for peer in against_peers.PEERS if is_search or peer not in against_peers.SEARCH_PEERS]
+def peers_of(ops, peers=against_peers.PEERS):
+    """For each operation, the peers that have it, since bench refuses a named backend that doesn't."""
+    catalog = Catalog.load()
+    found = catalog.backends(peers, [catalog.operations[op] for op in ops])
+    return {op: [source.label for source, backend in found.items() if op in backend.ops] for op in ops}
 
 
-def time_operation(arguments, op, drawn, options):
+def time_operation(arguments, op, peers, drawn, options):
     """Gives the timings of every backend."""
     texts = [json.dumps(workload) for workload in drawn]
     print(*(f"{op}/own{i + 1}: {text}" for i, text in enumerate(texts)), sep="\n", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "timings.json")
         words = [word for text in texts for word in ("--workload", text)]
-        against_peers.bench(arguments, peers_of(op), ["--op", op, *words, *options, "--json", str(report)])
+        against_peers.bench(arguments, peers, ["--op", op, *words, *options, "--json", str(report)])
         return json.loads(report.read_text())["timings"] if report.exists() else []
 
 
@@ -163,7 +165,8 @@ if __name__ == "__main__":
     ops = arguments.op or [*drawn]
     if unknown := [op for op in ops if op not in drawn]:
         parser.error(f"no shapes are drawn for {', '.join(unknown)}")
-    timings = [timing for op in ops for timing in time_operation(arguments, op, drawn[op], options)]
+    peers = peers_of(ops)
+    timings = [timing for op in ops for timing in time_operation(arguments, op, peers[op], drawn[op], options)]
     if arguments.json:
         arguments.json.write_text(json.dumps({"timings": timings}))
     ours = against_peers.our_backend(arguments)

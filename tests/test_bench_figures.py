@@ -211,3 +211,8 @@ def test_each_random_layer_is_one_valid_call(monkeypatch):
         assert len(plan.tasks) == 12
         for task in plan.tasks:
             plan.ops[0].validate(task.case.blank_arrays(plan.ops[0])[0], task.case.attributes)
+
+
+def test_random_shapes_go_only_to_the_peers_that_have_the_operation(monkeypatch):
+    peers_of = script(monkeypatch, "random_shapes.py")["peers_of"]
+    assert peers_of(["exp", "rope"], ["plain-numpy"]) == {"exp": ["plain-numpy"], "rope": []}
