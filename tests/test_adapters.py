@@ -22,7 +22,6 @@ def test_the_first_kernel_example(project):
 
 def test_the_c_example(project):
     shutil.copytree(EXAMPLES / "c", project.path, dirs_exist_ok=True)
-    build_library(project, "normalize.c", "libnormalize.so")
     assert statuses(project.run("-b", "right.yaml")).keys() == {"pass", "skip"}
     assert (
         "touches memory past the end of an input" in project.run("-b", "wrong.yaml", "-k", "/tails/", status=1)["text"]

@@ -1,4 +1,3 @@
-/* Build: cc -O2 -shared -fPIC normalize.c -o libnormalize.so -lm */
 #include <math.h>
 #include <stddef.h>
 

@@ -1,5 +1,5 @@
 format: 1
-library: libnormalize.so
+source: normalize.c
 kernels:
   l2_normalize:
     symbol: l2_normalize_by_fours

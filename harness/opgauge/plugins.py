@@ -11,8 +11,9 @@ from typing import Any, Protocol
 import pluggy
 
 from opgauge import hooks
+from opgauge.adapters.c.backend import load_mapping
+from opgauge.adapters.c.mapping import MAPPING_SUFFIXES
 from opgauge.adapters.kernel_file import load_kernel_file
-from opgauge.adapters.shared_library import MAPPING_SUFFIXES, load_shared_library
 from opgauge.backend import Backend
 from opgauge.contract import load_contracts
 from opgauge.errors import SetupError, unknown
@@ -25,7 +26,7 @@ from opgauge.spec.reader import load_specs
 EXPECTED_SUFFIX, CONTRACT_SUFFIX = ".expected.yaml", ".contract.yaml"  # of the files beside a kernel file
 
 _FileReader = Callable[[Path, Mapping[str, str]], Backend]
-_FILE_TYPES: dict[str, _FileReader] = {".py": load_kernel_file} | dict.fromkeys(MAPPING_SUFFIXES, load_shared_library)
+_FILE_TYPES: dict[str, _FileReader] = {".py": load_kernel_file} | dict.fromkeys(MAPPING_SUFFIXES, load_mapping)
 
 
 @dataclass(frozen=True)
@@ -198,7 +199,7 @@ def find_backend(text: str, plugins: Sequence[Plugin]) -> NamedSource:
         if path.suffix.lower() not in readers:
             raise SetupError(
                 f"{name}: a backend's file ends in one of {', '.join(sorted(readers))}; "
-                "a shared library is named in a YAML mapping"
+                "C source or a library is named in a YAML mapping"
             )
         return NamedSource(path.stem, readers[path.suffix.lower()], path.absolute(), options)
     message = unknown("backend", name, [name for plugin in plugins for name in plugin.backends]) + ", or a file"

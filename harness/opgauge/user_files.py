@@ -5,7 +5,7 @@ import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from opgauge.adapters.shared_library import MAPPING_SUFFIXES, library_of
+from opgauge.adapters.c.mapping import MAPPING_SUFFIXES, MappingFile
 from opgauge.cases.expand import benchmarks_of, cases_of
 from opgauge.cases.stored import Stored
 from opgauge.plugins import CONTRACT_SUFFIX, EXPECTED_SUFFIX, NamedSource, Source
@@ -48,8 +48,8 @@ def _of_backend(source: Source) -> Iterator[Path]:
         yield from files_in_options(source).values()
         if path := source.path:
             yield from (path, path.with_suffix(EXPECTED_SUFFIX), path.with_suffix(CONTRACT_SUFFIX))
-            if path.suffix.lower() in MAPPING_SUFFIXES and (library := library_of(path)):
-                yield library
+            if path.suffix.lower() in MAPPING_SUFFIXES:
+                yield from MappingFile(path).files()
 
 
 def files_in_options(source: NamedSource) -> dict[str, Path]:

@@ -1,5 +1,6 @@
 """The side that loads a backend and calls its kernels. It watches behaviour, and leaves values to the judge."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opgauge.adapters.c.backend import SCRATCH_ALIGNMENT, CKernel
 from opgauge.backend import BadOutputs, Kernel, contracts_of, outputs_of
 from opgauge.contract import Contract
 from opgauge.dtypes import Array
@@ -18,7 +20,7 @@ from opgauge.isolation.record import Call, CallRecord, Observation, Operand
 from opgauge.plugins import Source
 from opgauge.spec.document import Place, read_bytes
 from opgauge.spec.functions import describe_exception
-from opgauge.spec.model import Operation
+from opgauge.spec.model import Layout, Operation
 
 _KEPT_BYTES = 32 << 20  # of one arena, from one case to the next
 
@@ -124,7 +126,11 @@ class KernelCaller:
                 if id(call.attributes) not in kernels:
                     dtypes = {operand.name: operand.layout.dtype for operand in call.inputs if operand}
                     kernels[id(call.attributes)] = self.backend.prepare(op, dtypes, dict(call.attributes))
-                result = kernels[id(call.attributes)].run(inputs, list(out.values()))
+                kernel = kernels[id(call.attributes)]
+                if isinstance(kernel, CKernel):
+                    kernel.allocate = functools.partial(self._scratch, record, call, guarded)
+                    kernel.reuses_handle = call.placement == "start"
+                result = kernel.run(inputs, list(out.values()))
             given = {name: guarded[record.in_place.get(name, name)].array for name in out}
             returned = outputs_of(op, result, given, record.in_place)
             faults += _reused_memory(returned, earlier, [each.array for each in guarded.values()])
@@ -146,6 +152,13 @@ class KernelCaller:
         if operand.name not in self._arenas or self._arenas[operand.name].size < room:
             self._arenas[operand.name] = Arena(room)
         return Guarded(operand, self._arenas[operand.name], call, record.skew * position, record.alignment, reads_past)
+
+    def _scratch(self, record: CallRecord, call: Call, guarded: dict[str, Guarded], name: str, size: int) -> Array:
+        """A C kernel's working memory, poisoned and guarded as an output is."""
+        operand = Operand(name, Layout((size,), np.dtype(np.uint8)), (1,))
+        aligned = replace(record, alignment=max(record.alignment, SCRATCH_ALIGNMENT))
+        guarded[name] = self._place(operand, aligned, call, len(guarded) + 1)
+        return guarded[name].array
 
     def _failure(self, error: BaseException) -> Observation:
         # After an illegal access, a CUDA context fails every later call too.

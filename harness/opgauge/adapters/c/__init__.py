@@ -1,0 +1,1 @@
+"""Kernels in C, or in any language with C's calling convention, as a backend. A YAML mapping describes them."""

@@ -1,0 +1,94 @@
+"""A mapping as a backend."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opgauge.adapters.c.calls import Allocate, Invocation, Program, bind
+from opgauge.adapters.c.code import check_symbols
+from opgauge.adapters.c.entries import Entry
+from opgauge.adapters.c.in_process import InProcessProgram, Library
+from opgauge.adapters.c.mapping import MappingFile
+from opgauge.backend import Backend, Kernel
+from opgauge.contract import Contract
+from opgauge.dtypes import Array, DType
+from opgauge.errors import SetupError
+from opgauge.spec.document import Place
+from opgauge.spec.model import Attributes, Inputs, Operation
+
+SCRATCH_ALIGNMENT = 16  # as `malloc` gives
+
+
+class CBackend(Backend):
+    def __init__(self, mapping: MappingFile) -> None:
+        self.name = mapping.name
+        self.mapping = mapping
+        self._library = Library(mapping)
+        self._programs: dict[str, Program] = {}
+
+    def device(self) -> str:
+        return f"host, through {self.mapping.code_name}"
+
+    def supports(self, op: Operation) -> bool:
+        entries = self.mapping.entries(op)
+        # A plain call into a shared library has always been allowed to reach the libraries that it needs.
+        if checked := [entry for entry in entries if self.mapping.sources or not entry.is_one_call]:
+            check_symbols(self._library.toolchain, checked)
+        return bool(entries)
+
+    def contract(self, op: Operation) -> Sequence[Contract]:
+        self._program(op)  # now, so that building it doesn't count against the time that a call may take
+        return [entry.contract for entry in self.mapping.entries(op)]
+
+    def kernel_names(self) -> Mapping[str, Place | None]:
+        return {name: node.place for name, node in self.mapping.kernels.items()}
+
+    def prepare(self, op: Operation, dtypes: Mapping[str, DType], attributes: Attributes) -> Kernel:
+        return CKernel(op, self.mapping.entries(op), self._program(op), attributes)
+
+    def _program(self, op: Operation) -> Program:
+        if op.name not in self._programs:
+            self._programs[op.name] = InProcessProgram(self._library, self.mapping.entries(op))
+        return self._programs[op.name]
+
+
+class CKernel(Kernel):
+    """A handle is made in `upload` and destroyed in `download`, so that a benchmark times neither."""
+
+    def __init__(self, op: Operation, entries: Sequence[Entry], program: Program, attributes: Attributes) -> None:
+        self.op = op
+        self.entries = entries
+        self.program = program
+        self.attributes = attributes
+        self.allocate: Allocate = self._plain_scratch  # A caller that has guarded memory can offer that instead.
+        self.reuses_handle = False  # whether a handle is run twice, which shows what it wrongly keeps from one run
+        self._alignment = max(SCRATCH_ALIGNMENT, *(entry.contract.alignment for entry in entries))
+
+    def upload(self, inputs: Inputs, out: Sequence[Array]) -> tuple[Invocation, tuple[Array, ...]]:
+        call = bind(self.op, self.entries, (inputs, out, self.attributes), self.allocate, self.program.word_bits)
+        if self.reuses_handle and call.entry.create and not call.entry.contract.in_place:
+            call.runs = 2
+        invocation = self.program.invocation(call)
+        invocation.create()
+        return invocation, tuple(out)
+
+    def call(self, arguments: Any) -> Any:
+        arguments[0].run()
+        return arguments
+
+    def download(self, results: Any) -> Any:
+        invocation, out = results
+        invocation.destroy()
+        return out
+
+    def _plain_scratch(self, name: str, size: int) -> Array:
+        memory = np.empty(size + self._alignment, np.uint8)
+        return memory[-memory.ctypes.data % self._alignment :][:size]
+
+
+def load_mapping(path: Path, options: Mapping[str, str]) -> Backend:
+    if options:
+        raise SetupError("a C mapping takes no options")
+    return CBackend(MappingFile(path))

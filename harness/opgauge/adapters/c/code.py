@@ -1,0 +1,36 @@
+"""The code that a mapping names: how it is linked, and whether it really holds the mapping's symbols."""
+
+from collections.abc import Sequence
+
+from opgauge.adapters.c import binaries
+from opgauge.adapters.c.build import Toolchain
+from opgauge.adapters.c.entries import Entry
+from opgauge.adapters.c.functions import Function
+from opgauge.adapters.c.mapping import MappingFile
+from opgauge.errors import SetupError
+
+
+def library_arguments(mapping: MappingFile, whole: bool = False) -> list[str]:
+    """For the linker. It would drop what nothing refers to, unless the library is wanted `whole`."""
+    if mapping.library and not mapping.library.is_file():
+        raise mapping.fields["library"].error(f"there is no file {mapping.library}")
+    name = mapping.system_library
+    named = [str(mapping.library)] if mapping.library else [name if "/" in name else f"-l:{name}"] if name else []
+    return ["-Wl,--no-as-needed,--whole-archive", *named, "-Wl,--no-whole-archive"] if whole else named
+
+
+def missing_symbol(mapping: MappingFile, function: Function) -> SetupError:
+    hint = 'it must not be static or hidden; C++ needs extern "C", and Rust #[no_mangle]'
+    return function.node.error(f"{mapping.code_name} has no {function.symbol!r}; {hint}")
+
+
+def check_symbols(toolchain: Toolchain, entries: Sequence[Entry]) -> None:
+    """If the user's `expf` were missing, the C library's would quietly be judged in its place, and pass."""
+    mapping = toolchain.mapping
+    if mapping.system_library:
+        return
+    files = [*toolchain.compile_sources(), *filter(None, [mapping.library])]
+    defined = [binaries.defined_symbols(file) for file in files]
+    for entry in entries:
+        if not any(symbols is None or entry.run.symbol in symbols for symbols in defined):
+            raise missing_symbol(mapping, entry.run)
