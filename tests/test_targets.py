@@ -35,7 +35,7 @@ DEFAULT_CASES = len(choose_cases(iree_operations()))
 
 # Every program, with its tails, in a time that emulation allows. .ci/full runs the whole suite.
 SUBSET = f"not (thresholds or long or large or hard_data or row_tails or sorted or {COSTLY_GROUPS})"
-SUBSET += " or :66003/ and _sum or middle_thresholds and /n:513/ or softmax/large and /n:4099/ or /d:128256/"
+SUBSET += " or :66003/ and (_sum or softmax) or middle_thresholds and /n:513/ or softmax/large and /n:4099/ or /d:128256/"
 EMULATED = os.environ.get("OPGAUGE_EMULATED_CASES", SUBSET)
 
 

@@ -15,6 +15,7 @@ _TAIL_UNDER = (1, 1.52156615, 0.952997863, 0.299135685, 0.0426254384)
 _TANH_OVER = (1, 0.133839786, 0.00349899335, 2.06612167e-05, 1.34197613e-08)
 _TANH_UNDER = (1, 0.46717298, 0.0258901957, 0.000329103379, 7.8047043e-07)
 _CUBIC = 0.044715
+_AHEAD = 256  # how many elements ahead to prefetch
 
 
 def exp(plan: Plan, x: Slot, y: Slot) -> None:
@@ -43,6 +44,8 @@ def swiglu(plan: Plan, gate: Slot, up: Slot, y: Slot) -> None:
 
 def _swiglu(task: Task, gate: Buffer, up: Buffer, y: Buffer, rows: Value, n: Value) -> None:
     for _, strip in task.elements(rows, n):
+        for each in (gate, up):
+            task.prefetch(each + (strip.start + _AHEAD))
         x = strip.load(gate)
         strip.store(y, task.as_written(x / one_plus_exp_minus(task, x)) * strip.load(up))
 

@@ -78,10 +78,11 @@ class _Row(Walk):
     first: Value
     n: Value
     stride: Value | None
+    in_memo: Value
     is_short: bool = False
 
     def _step(self, strip: Strip) -> Step:
-        return Step(strip, self.first, self.stride, self.task.id * self.n, self.n)
+        return Step(strip, self.first, self.stride, self.in_memo, self.n)
 
     def once(self) -> Iterator[Step]:
         return map(self._step, self.task.strips(self.n))
@@ -148,18 +149,25 @@ def row_walks(task: Task, count: Value, n: Value, inner: Value | None = None) ->
     usual = task.lanes
     for row in task.rows(count, n):
         first = row * n if inner is None else row // inner * inner * n + row % inner
-        yield row, _Row(task, first, n, inner, task.lanes < usual)
+        yield row, _Row(task, first, n, inner, task.id * n, task.lanes < usual)
+
+
+def walk_over(task: Task, first: Value, n: Value) -> Walk:
+    """Any n consecutive elements. Its memo is laid out like the array."""
+    return _Row(task, first, n, None, first)
 
 
 class Axis:
     """How to spread the walks along an axis of x, for a kernel that does `cost` simple operations an element."""
 
     grid: Grid
+    rows: int | None  # how many there are, if the elements of each lie side by side
     arguments: Sequence[Any]  # rows or slabs; the length; the stride, unless it is 1; and for columns, their piece
 
     def __init__(self, plan: Plan, x: Slot, axis: int, cost: int = 1) -> None:
         axis %= len(x.shape)
         outer, n, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
+        self.rows = outer if inner == 1 else None
         if inner == 1 or plan.prefers_strided_rows(n, inner):
             self.grid = plan.grid(outer * inner, n, outer * inner * (n + 64) * cost)
             self.arguments, self._width = (outer * inner, n, inner if inner > 1 else None, None), 1

@@ -208,6 +208,6 @@ def _normalize(
                 continue
             factor = _reciprocal_root(total)
             for step in walk.covering():
-                for each in filter(None, (x, residual)):
-                    task.prefetch(step.place(each, upcoming=True))
-                store(step, load(step) * factor)
+                if not residual:  # With four arrays to stream, a prefetch only slows the others down.
+                    task.prefetch(step.place(x, upcoming=True))
+                store(step, (step.load(sums) if sums and sums.dtype == "float32" else load(step)) * factor)

@@ -4,9 +4,11 @@ import numpy as np
 
 from opgauge_iree.ir.angles import cosine_and_sine, in_ticks
 from opgauge_iree.ir.control import branches, loop, when
-from opgauge_iree.ir.task import Buffer, Task
+from opgauge_iree.ir.task import Buffer, Strip, Task
 from opgauge_iree.ir.values import Value, select
 from opgauge_iree.plan import Plan, Slot
+
+_AHEAD = 512  # how many elements ahead to prefetch
 
 
 def rope(plan: Plan, x: Slot, positions: Slot, y: Slot, *, base: float, rotary: int, interleaved: bool) -> None:
@@ -37,7 +39,12 @@ def _rope(
     rotary: Value,
     interleaved: Value,
 ) -> None:
-    task.use_registers(4)
+    def load(strip: Strip, place: Value) -> Value:
+        for buffer in (x, y):
+            task.prefetch(buffer + (place + strip.start + _AHEAD))
+        return strip.load(x + place)
+
+    task.lanes = task.most_lanes  # A usual head is then one strip, so memory is met in order.
     half = rotary // 2
     for token, start, stop in task.pieces(tokens, heads, group):
         places = ((token * heads + start) * d, (token * heads + stop) * d)  # where these heads start and end
@@ -46,14 +53,14 @@ def _rope(
             cosine, sine = cosine_and_sine(strip.load(ticks), strip.load(fractions), position)
             for is_interleaved in branches(interleaved > 0):
                 for head in loop(*places, d):
-                    first = strip.load(x + head)
+                    first = load(strip, head)
                     if is_interleaved:
                         strip.store(y + head, first * cosine + strip.load_swapped(x + head) * sine)
                     else:
-                        second = strip.load(x + head + half)
+                        second = load(strip, head + half)
                         strip.store(y + head, first * cosine - second * sine)
                         strip.store(y + head + half, second * cosine + first * sine)
         with when(rotary < d):
             for head in loop(*places, d):
                 for strip in task.covering(d - rotary):
-                    strip.store(y + head + rotary, strip.load(x + head + rotary))
+                    strip.store(y + head + rotary, load(strip, head + rotary))
