@@ -35,7 +35,8 @@ DEFAULT_CASES = len(choose_cases(iree_operations()))
 
 # Every program, with its tails, in a time that emulation allows. .ci/full runs the whole suite.
 SUBSET = f"not (thresholds or long or large or hard_data or row_tails or sorted or {COSTLY_GROUPS})"
-SUBSET += " or :66003/ and (_sum or softmax) or middle_thresholds and /n:513/ or softmax/large and /n:4099/ or /d:128256/"
+SUBSET += " or :66003/ and (_sum or softmax) or middle_thresholds and /n:513/"
+SUBSET += " or softmax/large and /n:4099/ or /d:128256/"
 EMULATED = os.environ.get("OPGAUGE_EMULATED_CASES", SUBSET)
 
 
@@ -78,7 +79,9 @@ def test_the_gpu_tile_rule(vector):
 )
 def test_kernels_use_the_vector_registers(tmp_path, name, registers):
     target = CpuTarget(isa.ISAS[name], 2)
-    kernels = {program.kernel: program for program in reversed(programs(target, choose_cases(iree_operations())))}
+    every = programs(target, choose_cases(iree_operations()))
+    # The encoder of nvfp4 has only 8 lanes, so another format stands for that kernel.
+    kernels = {program.kernel: program for program in reversed(every) if ("format", "nvfp4") not in program.options}
     for kernel, program in kernels.items():
         text = assembly(target, program, tmp_path, ".s").read_text()
         if kernel.__name__ != "finish_search":  # which sorts heaps
