@@ -23,6 +23,8 @@ class Kernel:
     refuse: ValueError for invalid arguments, NotImplementedError for valid ones that aren't supported.
     """
 
+    own_seconds: float | None = None  # of the latest call, if it was timed where it ran, without the way there and back
+
     def upload(self, inputs: Inputs, out: Sequence[Array]) -> Any:
         """Move the arrays to where the kernel runs, and return what `call` takes."""
         return inputs, out

@@ -100,7 +100,10 @@ class Stopwatch:
         self.workload.call()
         seconds = time.perf_counter() - started
         self.inspect()
-        return seconds
+        if (own := self.workload.own_seconds) is None:
+            return seconds
+        self.workload.download_seconds += seconds - own  # The rest of the call was the way there and back.
+        return own
 
     def _copy(self, outputs: Outputs) -> KeptCall:
         copies = [None if array is None else np.array(array, order="C") for array in outputs]

@@ -88,6 +88,11 @@ class Workload:
             self._results = self._kernel.call(self._uploaded)
             self._kernel.synchronize()
 
+    @property
+    def own_seconds(self) -> float | None:
+        """Of the latest call, if the kernel is timed where it runs."""
+        return None if self._function else self._kernel.own_seconds
+
     def collect(self) -> Outputs:
         """The call's outputs in the spec's order. They are the kernel's own arrays, so `discard` them next."""
         started = time.perf_counter()

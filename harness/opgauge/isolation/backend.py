@@ -131,7 +131,7 @@ class IsolatedBackend:
             self.close()  # its answer may still be on the way
             raise
         self.printed = worker.printed
-        if seen[-1].is_fatal:
+        if seen[-1].is_fatal and not seen[-1].is_replaced:
             self.close()
         return seen
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opgauge.adapters.c.backend import SCRATCH_ALIGNMENT, CKernel
+from opgauge.adapters.c.calls import KernelLost
 from opgauge.backend import BadOutputs, Kernel, contracts_of, outputs_of
 from opgauge.contract import Contract
 from opgauge.dtypes import Array
@@ -101,6 +102,8 @@ class KernelCaller:
         earlier: list[Array] = []  # what the kernel returned in its own memory, kept so that it can't be reused
         for call in record.calls:
             observation = self._observe(record, call, kernels, earlier)
+            if observation.is_fatal and isinstance(kernel := kernels.get(id(call.attributes)), CKernel):
+                observation = replace(observation, is_replaced=kernel.program.restart())
             if change := state.undo_change():
                 observation = replace(observation, faults=[*observation.faults, Fault("state", change)])
             seen.append(observation)
@@ -120,7 +123,7 @@ class KernelCaller:
         arrays = {name: each.array.view() for name, each in guarded.items()}
         inputs = [arrays[operand.name] if operand else None for operand in call.inputs]
         out = {output.name: arrays[record.in_place.get(output.name, output.name)] for output in call.outputs}
-        faults = []
+        faults: list[Fault] = []
         try:
             with np.errstate(all="ignore"):
                 if id(call.attributes) not in kernels:
@@ -129,12 +132,15 @@ class KernelCaller:
                 kernel = kernels[id(call.attributes)]
                 if isinstance(kernel, CKernel):
                     kernel.allocate = functools.partial(self._scratch, record, call, guarded)
+                    kernel.report = faults.append
                     kernel.reuses_handle = call.placement == "start"
                 result = kernel.run(inputs, list(out.values()))
             given = {name: guarded[record.in_place.get(name, name)].array for name in out}
             returned = outputs_of(op, result, given, record.in_place)
             faults += _reused_memory(returned, earlier, [each.array for each in guarded.values()])
             observation = Observation([a if a is None else np.array(a, order="C") for a in returned.values()])
+        except KernelLost as lost:
+            observation = Observation(faults=[lost.fault], is_fatal=True)
         except BadOutputs as bad:
             observation = Observation(faults=[Fault("type", str(bad))])
         except BaseException as error:

@@ -8,8 +8,8 @@ import numpy as np
 from opgauge.cases.views import dense_strides
 from opgauge.dtypes import Array
 from opgauge.faults import Fault
-from opgauge.guard_window import GuardWindow
-from opgauge.isolation.record import POISONS, Call, Operand, Protection
+from opgauge.guard_window import GuardWindow, Protection, Site
+from opgauge.isolation.record import POISONS, Call, Operand
 
 _GUARD = 2048  # bytes of poison on each side
 _FENCE = 16 * mmap.PAGESIZE  # so that a stride of a few pages still lands in it
@@ -74,6 +74,7 @@ class Guarded:
         arena.protect(call.protection)
 
         window = GuardWindow(high - low, np.uint8, arena.pages, _FENCE + low)
+        window.site = Site(arena.size, low, call.protection)
         strides = tuple(stride * dtype.itemsize for stride in operand.strides) if span else None
         self.array: Array = np.ndarray(shape, dtype, window, start - low, strides)
         memory = np.asarray(window)

@@ -4,6 +4,8 @@ import ctypes
 import struct
 import sys
 
+from opgauge.faults import changed_mode, mode_words
+
 _libm = ctypes.CDLL("libm.so.6" if sys.platform == "linux" else None)
 _ENVIRONMENT_BYTES = 128  # more than any platform's fenv_t
 _PROBES = (1.0, 2.0**-53 + 2.0**-80, 2.0**-60, 2.0**-1022, 2.0**-1060)
@@ -12,13 +14,11 @@ _PROBES = (1.0, 2.0**-53 + 2.0**-80, 2.0**-60, 2.0**-1022, 2.0**-1060)
 def floating_point_mode() -> str:
     """As arithmetic shows it, which works on every processor. It is empty for the usual mode."""
     one, over_half, far_under_half, smallest_normal, subnormal = _PROBES
-    findings = {
-        "flushes subnormal results to zero": not any(struct.pack("d", smallest_normal / 2)),
-        "reads subnormal inputs as zero": subnormal * 2.0**100 == 0,
-        "doesn't round to nearest": one + over_half == one or one + far_under_half != one,
-        "traps on floating-point exceptions": sys.platform == "linux" and _libm.fegetexcept() > 0,
-    }
-    return " and ".join(words for words, holds in findings.items() if holds)
+    flushes_results = not any(struct.pack("d", smallest_normal / 2))
+    flushes_inputs = subnormal * 2.0**100 == 0
+    rounds_otherwise = one + over_half == one or one + far_under_half != one
+    traps = sys.platform == "linux" and _libm.fegetexcept() > 0
+    return mode_words([flushes_results, flushes_inputs, rounds_otherwise, traps])
 
 
 class FloatingPointState:
@@ -34,7 +34,7 @@ class FloatingPointState:
         if (mode := floating_point_mode()) == self.mode:
             return None
         _libm.fesetenv(self._saved)
-        return f"left the floating-point mode changed: the thread now {mode or 'has the usual mode'}"
+        return changed_mode(mode)
 
 
 def forbid_fallbacks() -> None:

@@ -6,6 +6,7 @@ from typing import Literal
 
 from opgauge.dtypes import Array, Shape
 from opgauge.faults import Fault
+from opgauge.guard_window import Protection
 from opgauge.spec.model import Attributes, Layout
 
 # As floats the first is NaN and the second is huge, so stray reads show in sums and in maxima alike.
@@ -13,7 +14,6 @@ from opgauge.spec.model import Attributes, Layout
 POISONS = (0xFF, 0x7B)
 
 Placement = Literal["inside", "end", "start"]  # between guard bytes, or with that end at a protected page
-Protection = Literal["closed", "read-only", "open"]  # of that page
 
 
 @dataclass(frozen=True)
@@ -54,3 +54,4 @@ class Observation:
     message: str = ""
     faults: Sequence[Fault] = ()
     is_fatal: bool = False  # the process can't be trusted with another call
+    is_replaced: bool = False  # that process was a C driver's, and not the worker, which can go on

@@ -1,13 +1,16 @@
 """A mapping as a backend."""
 
-from collections.abc import Mapping, Sequence
+import shlex
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from opgauge.adapters.c.calls import Allocate, Invocation, Program, bind
+from opgauge.adapters.c.build import Toolchain
+from opgauge.adapters.c.calls import Allocate, Invocation, KernelFault, Program, bind
 from opgauge.adapters.c.code import check_symbols
+from opgauge.adapters.c.driver import DriverProgram
 from opgauge.adapters.c.entries import Entry
 from opgauge.adapters.c.in_process import InProcessProgram, Library
 from opgauge.adapters.c.mapping import MappingFile
@@ -15,6 +18,7 @@ from opgauge.backend import Backend, Kernel
 from opgauge.contract import Contract
 from opgauge.dtypes import Array, DType
 from opgauge.errors import SetupError
+from opgauge.faults import Fault
 from opgauge.spec.document import Place
 from opgauge.spec.model import Attributes, Inputs, Operation
 
@@ -25,17 +29,20 @@ class CBackend(Backend):
     def __init__(self, mapping: MappingFile) -> None:
         self.name = mapping.name
         self.mapping = mapping
-        self._library = Library(mapping)
+        self.on_host = not mapping.runner
+        self._toolchain = Toolchain(mapping)
+        self._library = None if mapping.runner else Library(self._toolchain)  # if it is loaded into this process
         self._programs: dict[str, Program] = {}
 
     def device(self) -> str:
-        return f"host, through {self.mapping.code_name}"
+        return f"{shlex.join(self.mapping.runner) or 'host'}, through {self.mapping.code_name}"
 
     def supports(self, op: Operation) -> bool:
         entries = self.mapping.entries(op)
         # A plain call into a shared library has always been allowed to reach the libraries that it needs.
-        if checked := [entry for entry in entries if self.mapping.sources or not entry.is_one_call]:
-            check_symbols(self._library.toolchain, checked)
+        is_plain = self._library and not self.mapping.sources
+        if checked := [entry for entry in entries if not (is_plain and entry.is_one_call)]:
+            check_symbols(self._toolchain, checked)
         return bool(entries)
 
     def contract(self, op: Operation) -> Sequence[Contract]:
@@ -50,7 +57,10 @@ class CBackend(Backend):
 
     def _program(self, op: Operation) -> Program:
         if op.name not in self._programs:
-            self._programs[op.name] = InProcessProgram(self._library, self.mapping.entries(op))
+            entries = self.mapping.entries(op)
+            self._programs[op.name] = (
+                InProcessProgram(self._library, entries) if self._library else DriverProgram(self._toolchain, entries)
+            )
         return self._programs[op.name]
 
 
@@ -63,6 +73,7 @@ class CKernel(Kernel):
         self.program = program
         self.attributes = attributes
         self.allocate: Allocate = self._plain_scratch  # A caller that has guarded memory can offer that instead.
+        self.report: Callable[[Fault], None] = _raise  # gets each fault that the driver saw
         self.reuses_handle = False  # whether a handle is run twice, which shows what it wrongly keeps from one run
         self._alignment = max(SCRATCH_ALIGNMENT, *(entry.contract.alignment for entry in entries))
 
@@ -75,7 +86,13 @@ class CKernel(Kernel):
         return invocation, tuple(out)
 
     def call(self, arguments: Any) -> Any:
-        arguments[0].run()
+        invocation: Invocation = arguments[0]
+        try:
+            invocation.run()
+        finally:
+            while invocation.faults:
+                self.report(invocation.faults.pop(0))
+        self.own_seconds = invocation.seconds
         return arguments
 
     def download(self, results: Any) -> Any:
@@ -86,6 +103,10 @@ class CKernel(Kernel):
     def _plain_scratch(self, name: str, size: int) -> Array:
         memory = np.empty(size + self._alignment, np.uint8)
         return memory[-memory.ctypes.data % self._alignment :][:size]
+
+
+def _raise(fault: Fault) -> None:
+    raise KernelFault(fault)
 
 
 def load_mapping(path: Path, options: Mapping[str, str]) -> Backend:

@@ -20,6 +20,13 @@ def processor_of(path: Path) -> str | None:
         return elf and f"{elf.get_machine_arch().replace('x64', 'x86-64')} ({elf.elfclass}-bit)"
 
 
+def soname_of(path: Path) -> str | None:
+    """The name under which a program that was linked with this shared library will look for it."""
+    with _opened(path) as elf:
+        segments = elf.iter_segments("PT_DYNAMIC") if elf else ()
+        return next((tag.soname for segment in segments for tag in segment.iter_tags("DT_SONAME")), None)
+
+
 def defined_symbols(path: Path) -> set[str] | None:
     """Those that other files can use. None if the file doesn't list them, as with link-time optimization."""
     if is_archive(path):

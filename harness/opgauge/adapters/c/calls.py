@@ -1,7 +1,7 @@
 """One call of a C kernel with all its values worked out, and what can make such a call."""
 
 import ctypes
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,11 +17,24 @@ from opgauge.staging import row_stride
 Allocate = Callable[[str, int], Array]  # gives a scratch buffer, from its name and its bytes
 
 
+class KernelFault(Exception):
+    """A kernel did something that it must not."""
+
+    def __init__(self, fault: Fault) -> None:
+        super().__init__(fault.reason)
+        self.fault = fault
+
+
+class KernelLost(KernelFault):
+    """The driver's process didn't survive the call."""
+
+
 @dataclass
 class BoundCall:
     entry: Entry
     arrays: Mapping[str, Array | None]  # by name, with the scratch buffers
     values: Sequence[Any]  # for each of the entry's operands: one of the arrays, a ctypes object, or None
+    inputs: Collection[str] = ()  # the names of those arrays that are inputs
     runs: int = 1  # between creating its handle and destroying it
 
     @property
@@ -33,7 +46,10 @@ class BoundCall:
 class Invocation:
     """A call that is ready to be made. A step raises what the status of a function stands for."""
 
-    faults: Sequence[Fault] = ()  # that only the callee's side could see
+    def __init__(self) -> None:
+        # Only a driver gives these, since nothing here can see its process or its clock.
+        self.faults: list[Fault] = []
+        self.seconds: float | None = None
 
     def create(self) -> None:
         """Make the handle, if there is none."""
@@ -52,6 +68,10 @@ class Program:
 
     def invocation(self, call: BoundCall) -> Invocation:
         raise NotImplementedError
+
+    def restart(self) -> bool:
+        """Give the kernels a new process, if they have one of their own. Says whether they have."""
+        return False
 
 
 def bind(
@@ -75,7 +95,9 @@ def bind(
         arrays |= zip(entry.contract.output_names(op), out, strict=True)
         scope |= {f"{name}_stride": row_stride(array) for name, array in arrays.items() if array is not None}
         if entry.when is None or entry.when(scope):
-            return bind_entry(entry, arrays | _scratch(entry, scope, allocate), scope, word_bits)
+            call = bind_entry(entry, arrays | _scratch(entry, scope, allocate), scope, word_bits)
+            call.inputs = [tensor.name for tensor in op.inputs]
+            return call
     raise NotImplementedError("the mapping has no symbol for this call")
 
 

@@ -10,13 +10,15 @@ from opgauge.adapters.c.mapping import MappingFile
 from opgauge.errors import SetupError
 
 
-def library_arguments(mapping: MappingFile, whole: bool = False) -> list[str]:
-    """For the linker. It would drop what nothing refers to, unless the library is wanted `whole`."""
+def library_arguments(mapping: MappingFile, is_portable: bool) -> list[str]:
+    """For the linker. What it makes looks for a shared library by its path, or by its name if it `is_portable`."""
     if mapping.library and not mapping.library.is_file():
         raise mapping.fields["library"].error(f"there is no file {mapping.library}")
-    name = mapping.system_library
-    named = [str(mapping.library)] if mapping.library else [name if "/" in name else f"-l:{name}"] if name else []
-    return ["-Wl,--no-as-needed,--whole-archive", *named, "-Wl,--no-whole-archive"] if whole else named
+    if library := mapping.library:
+        return [f"-L{library.parent}", f"-l:{library.name}"] if is_portable else [str(library)]
+    if name := mapping.system_library:
+        return [name if "/" in name else f"-l:{name}"]
+    return []
 
 
 def missing_symbol(mapping: MappingFile, function: Function) -> SetupError:

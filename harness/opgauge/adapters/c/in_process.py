@@ -15,7 +15,6 @@ from opgauge.adapters.c.code import library_arguments, missing_symbol
 from opgauge.adapters.c.entries import Entry
 from opgauge.adapters.c.functions import Function
 from opgauge.adapters.c.glue import glue, symbols_of
-from opgauge.adapters.c.mapping import MappingFile
 
 _WORD_BITS = 8 * ctypes.sizeof(ctypes.c_void_p)
 _initialized: set[tuple[int, str]] = set()  # A library that is loaded again is still the same one.
@@ -44,9 +43,9 @@ _Steps = ctypes.CFUNCTYPE(None, ctypes.POINTER(_Call)) * 3
 class Library:
     """All of a mapping's code, loaded and initialized."""
 
-    def __init__(self, mapping: MappingFile) -> None:
-        self.mapping = mapping
-        self.toolchain = Toolchain(mapping)
+    def __init__(self, toolchain: Toolchain) -> None:
+        self.mapping = mapping = toolchain.mapping
+        self.toolchain = toolchain
         self.file = self._file()
         self._loaded = self._load(self.file)
         for entry in mapping.init:
@@ -65,7 +64,9 @@ class Library:
         is_static = bool(mapping.library and binaries.is_archive(mapping.library))
         if not mapping.sources and not is_static:
             return mapping.library or str(mapping.system_library)
-        libraries = library_arguments(mapping, whole=True)
+        named = library_arguments(mapping, is_portable=False)
+        # The linker would drop whatever nothing refers to yet.
+        libraries = ["-Wl,--no-as-needed,--whole-archive", *named, "-Wl,--no-whole-archive"]
         if mapping.library and not is_static:  # Once it is loaded, the loader won't look for another of its name.
             self._load(mapping.library)
         # Without -Bsymbolic, the sources' calls to their own `expf` would go to the one that Python has loaded.
@@ -79,7 +80,7 @@ class Library:
         theirs = binaries.processor_of(file) if isinstance(file, Path) else None
         ours = binaries.processor_of(Path(sys.executable))
         if theirs and theirs != ours:  # The loader's own words for this are "No such file or directory".
-            cause = f"it is built for {theirs}, and this machine is {ours}"
+            cause = f"it is built for {theirs}, and this machine is {ours}; a `runner` can run it elsewhere"
         elif file == self.mapping.library and not Path(file).exists():
             cause = f"there is no file {file}; name an installed library under `system_library`"
         raise self.mapping.code.error(f"can't load it: {cause}")
@@ -122,6 +123,7 @@ class InProcessProgram(Program):
 
 class _Direct(Invocation):
     def __init__(self, address: Any, call: BoundCall) -> None:
+        super().__init__()
         self._address = address
         self._call = call  # which keeps the arrays alive
         self._arguments = [ctypes.c_void_p(v.ctypes.data) if isinstance(v, np.ndarray) else v for v in call.values]
@@ -135,6 +137,7 @@ class _Direct(Invocation):
 
 class _ThroughGlue(Invocation):
     def __init__(self, steps: Any, call: BoundCall) -> None:
+        super().__init__()
         self._create, self._run, self._destroy = steps
         self._call = call
         self._state = _Call((_Value * len(call.values))(*map(_packed, call.values)), call.count)

@@ -11,8 +11,9 @@ from opgauge.spec.model import Operation
 
 FORMAT = 1
 MAPPING_SUFFIXES = (".yaml", ".yml")
+FOLDER_MARK = "{folder}"  # stands for what `copy` is to copy
 _CODE_KEYS = ("source", "library", "system_library")
-_OPTIONAL_KEYS = (*_CODE_KEYS, "compiler", "flags", "link_flags", "init")
+_OPTIONAL_KEYS = (*_CODE_KEYS, "compiler", "flags", "link_flags", "init", "runner", "copy", "copied_to")
 
 
 class MappingFile:
@@ -32,6 +33,10 @@ class MappingFile:
         self.sources = [self.folder / name for name in self.words("source")]
         self.library = self.folder / fields["library"].text() if "library" in fields else None
         self.system_library = fields["system_library"].text() if "system_library" in fields else None
+        self.runner = self.words("runner")
+        self.copy = self.words("copy")
+        self.copied_to = fields["copied_to"].text() if "copied_to" in fields else ""
+        self._check_copying(document)
         self.kernels = fields["kernels"].named()
         helpers = read_helpers(fields.get("init"), Names())
         check_handle(helpers, makers=())
@@ -56,6 +61,16 @@ class MappingFile:
             nodes = self.kernels[op.name].items() if op.name in self.kernels else []
             self._entries[op.name] = [read_entry(op, node) for node in nodes]
         return self._entries[op.name]
+
+    def _check_copying(self, document: Node) -> None:
+        if not self.copy and "copied_to" not in self.fields:
+            return
+        document.fields(("runner", "copy", "copied_to"), self.fields)
+        if not any(FOLDER_MARK in word for word in self.copy):
+            raise self.fields["copy"].error(f'write "{FOLDER_MARK}", in quotes, for the folder that is to be copied')
+        # ssh and adb join their arguments into text for a shell, and other runners don't. So no quoting suits them all.
+        if not re.fullmatch(r"[\w./][\w./+@-]*", self.copied_to, re.ASCII):
+            raise self.fields["copied_to"].expected("a path of letters, digits and the signs _ . / + @ -")
 
     def files(self) -> Iterator[Path]:
         """Its library, its sources, and the headers that those include from their own folder or one named by -I."""

@@ -33,6 +33,8 @@ struct opgauge_entry {
     opgauge_step *create, *run, *destroy;
 };
 
+extern struct opgauge_entry opgauge_entries[];
+
 #ifdef __cplusplus
 }
 #endif
