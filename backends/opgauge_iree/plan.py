@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from opgauge import DTYPES, Array, Inputs
+from opgauge_iree.ir.tile import PRODUCT, Metric
+from opgauge_iree.records import Fixed, Record, built, leaves, with_leaves
 
 
 def span(shape: Sequence[int], strides: Sequence[int], item: int = 1) -> int:
@@ -39,7 +41,7 @@ class Slot:
         return span(self.shape, self.strides) * self.itemsize
 
 
-Argument = Slot | int | float | None
+Argument = Slot | int | float | Record | Fixed | None
 
 
 @dataclass(frozen=True)
@@ -47,14 +49,23 @@ class Program:
     """What is compiled: a kernel function, the types of its arguments, and its compile-time options."""
 
     kernel: Callable[..., None]
-    types: tuple[str | None, ...]  # a dtype for a buffer, "index", "f32", or None if it is absent
+    types: tuple[Any, ...]  # the arguments, with a dtype for each buffer, and "index" or "f32" for each number
     options: tuple[tuple[str, Any], ...]
     keeps_subnormals: bool = False  # on a target that would otherwise flush them, and has the choice
 
     @property
+    def leaves(self) -> list[str]:
+        """The types of what is passed at run time."""
+        return [type for argument in self.types for type in leaves(argument)]
+
+    def arguments(self, take: Callable[[str], Any]) -> list[Any]:
+        """For the kernel. `take` gives the next buffer or number, from its type."""
+        return [built(with_leaves(argument, take)) for argument in self.types]
+
+    @property
     def name(self) -> str:
         """Its key in the cache and in a bundle. The words are for people, and the digest tells all programs apart."""
-        dtypes = dict.fromkeys(type for type in self.types if type in DTYPES)
+        dtypes = dict.fromkeys(type for type in self.leaves if type in DTYPES)
         options = [f"{key}_{value}" for key, value in self.options]
         whole = repr(
             (self.kernel.__module__, self.kernel.__qualname__, self.types, self.options, self.keeps_subnormals)
@@ -75,12 +86,40 @@ class Launch:
     arguments: tuple[Slot | int | float, ...]
 
 
+@dataclass(frozen=True)
+class Product:
+    """The sizes of `count` products of m by `depth` and `depth` by n, for which a target chooses tiles."""
+
+    count: int
+    m: int
+    n: int
+    depth: int
+    is_transposed: bool  # the right operand
+    metric: Metric = PRODUCT
+
+    @property
+    def work(self) -> int:
+        """In simple operations."""
+        return self.count * (self.m * self.metric.cost + 4) * (self.n + 4) * (self.depth + 4) // 4
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int
+    columns: int
+    size: Record | Fixed  # The kernel gets it as a `TileSize`.
+
+    def count(self, m: int, n: int) -> int:
+        return -(-m // self.rows) * -(-n // self.columns)
+
+
 class Plan(ABC):
     """Collects the launches of one call. A target's subclass says how work is spread, and has its schedules."""
 
     piece: int  # as in Task
     most_lanes: int
     column_piece: int  # how many columns make one item of work, where each lane walks down one
+    enough_tiles: int  # to keep a large device busy
     remembers: bool  # whether a task should store a costly value and read it back, rather than compute it twice
 
     def __init__(self, names: Sequence[str], arrays: Inputs) -> None:
@@ -102,10 +141,14 @@ class Plan(ABC):
         """Whether lanes should run down the columns of such a slab, rather than take a column each."""
 
     @abstractmethod
-    def pairwise(
-        self, metric: str, p: float, queries: Slot, vectors: Slot, out: Slot, pairs: Slot | None = None
-    ) -> None:
-        """With `pairs`, the slots are the first of dense stacks, and row i names the two that make out[i]."""
+    def tiling(self, product: Product) -> Tiling: ...
+
+    @abstractmethod
+    def chained_tilings(self, first: Product, width: int) -> tuple[Tiling, Tiling]:
+        """For a product whose every tile is at once multiplied by a matrix of this width. Both have the same rows."""
+
+    @abstractmethod
+    def tile_grid(self, tiles: int, work: int) -> Grid: ...
 
     @abstractmethod
     def search(self, metric: str, p: float, queries: Slot, vectors: Slot, out: Slot, indices: Slot) -> None: ...
@@ -122,13 +165,10 @@ class Plan(ABC):
         keep_subnormals: bool = False,
         **options: Any,
     ) -> None:
-        types = [
-            a.dtype if isinstance(a, Slot) else None if a is None else "f32" if isinstance(a, float) else "index"
-            for a in arguments
-        ]
         if grid.tasks:
-            program = Program(kernel, tuple(types), tuple(options.items()), keep_subnormals)
-            self.launches.append(Launch(program, grid, tuple(a for a in arguments if a is not None)))
+            types = tuple(with_leaves(argument, _type_of) for argument in arguments)
+            program = Program(kernel, types, tuple(options.items()), keep_subnormals)
+            self.launches.append(Launch(program, grid, tuple(leaf for each in arguments for leaf in leaves(each))))
 
     def elementwise_grid(self, rows: int, length: int, cost: int = 1) -> Grid:
         """For a kernel that goes through `Task.elements`."""
@@ -151,6 +191,10 @@ class Plan(ABC):
         if min(down, across) >= 0 and (across == 1 or (column_major and (down == 1 or rows == 1))):
             self.unreadable.discard(matrix.index)
         return (down, across) if matrix.size else (columns, 1)
+
+
+def _type_of(argument: Slot | int | float) -> str:
+    return argument.dtype if isinstance(argument, Slot) else "f32" if isinstance(argument, float) else "index"
 
 
 def _slot(index: int, name: str, array: Array) -> Slot:

@@ -60,9 +60,9 @@ class _Step:
         slots = [argument.index for argument in launch.arguments if isinstance(argument, Slot)]
         numbers = [argument for argument in launch.arguments if not isinstance(argument, Slot)]
         packed = struct.pack("<" + "".join("f4x" if isinstance(n, float) else "q" for n in numbers), *numbers)
-        self.block = np.concatenate([np.zeros(2 + len(slots), np.int64), np.frombuffer(packed, np.int64)])
-        layout = struct.Struct(f"{2 + len(slots)}Q")
-        self.store = functools.partial(layout.pack_into, self.block.data, 0, 0, launch.grid.tasks)
+        self.block = np.concatenate([np.zeros(3 + len(slots), np.int64), np.frombuffer(packed, np.int64)])
+        layout = struct.Struct(f"{3 + len(slots)}Q")
+        self.store = functools.partial(layout.pack_into, self.block.data, 0, 0, 0, launch.grid.tasks)
         self.pick = operator.itemgetter(*slots)  # every kernel has two buffers at least, so this gives a tuple
         binary = device.binaries(launch.program)
         if helpers := min(launch.grid.tasks, device.threads) - 1:

@@ -7,6 +7,7 @@ from opgauge_iree.cpu import memory
 from opgauge_iree.cpu.task import CpuTask
 from opgauge_iree.ir.control import Variable, branches, loop, repeat_while, when
 from opgauge_iree.ir.task import Buffer
+from opgauge_iree.ir.tile import Span
 from opgauge_iree.ir.values import INDEX, Value, as_value, constant, emit, maximum, minimum
 from opgauge_iree.kernels.distances import NO_KEY, from_key, to_key
 
@@ -45,14 +46,14 @@ def offer(heap: Buffer, size: Value, entry: Value, place: Value | int = 0) -> No
 
 
 def offer_all(
-    task: CpuTask, heap: Buffer, size: Value, distances: Buffer, count: Value, first: Value, seen: Value, sign: int
+    task: CpuTask, heap: Buffer, size: Value, distances: Buffer, columns: Span, candidates: Span, sign: int
 ) -> None:
     """Nearly all fail one vector comparison with the worst so far. The others are offered one by one.
 
-    The heap has `seen` candidates before these. Until it is full it fills from the back, where sinking is short.
+    Until the heap is full it fills from the back, where sinking is short.
     """
     lanes, bits = task.lanes, f"i{task.lanes}"
-    for start in loop(0, count, lanes):
+    for start in loop(*columns, lanes):
         limit = from_key(unpack(memory.load(heap))[0])
         scores = memory.load(distances + start, lanes)
         better = ~(scores >= limit) if sign > 0 else ~(scores <= -limit)
@@ -60,6 +61,6 @@ def offer_all(
         with repeat_while(lambda: waiting.differs(0)):  # noqa: B023 - called at once
             at = start + waiting.apply("math.cttz").to(INDEX)
             waiting.set(waiting & (waiting - 1))
-            with when(at < count):  # the tile holds stale values past its end
+            with when(at < columns.stop):  # the tile holds stale values past its end
                 key = to_key(memory.load(distances + at) * sign)
-                offer(heap, size, (key.to("i64") << 32) | (first + at).to("i64"), maximum(size - 1 - seen - at, 0))
+                offer(heap, size, (key.to("i64") << 32) | at.to("i64"), maximum(size - 1 - (at - candidates.start), 0))

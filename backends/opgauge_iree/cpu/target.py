@@ -19,9 +19,9 @@ from opgauge_iree.ir.values import INDEX, Value
 from opgauge_iree.plan import Plan, Program
 from opgauge_iree.target import Target
 
-# A dispatch gets the address of a block of 64-bit words: the next task, the number of tasks, the addresses of
-# its arrays, then its numbers. Each workgroup takes tasks until none are left. `main` runs one workgroup and
-# waits; `start` hands some to a pool and returns. The anchor gives the dispatch an effect that IREE can see.
+# A dispatch gets the address of a block of 64-bit words: the next task, the next worker, the number of tasks, the
+# addresses of its arrays, then its numbers. Each workgroup takes tasks until none are left. `main` runs one workgroup
+# and waits; `start` hands some to a pool and returns. The anchor gives the dispatch an effect that IREE can see.
 _DISPATCH = """
 func.func @{name}(%anchor: !stream.binding, %block: i64) {{
   %zero = arith.constant 0 : index
@@ -79,19 +79,20 @@ class CpuTarget(Target):
                 take_tasks(Buffer(Value(parameters[1], "i64"), "int64", formats))
 
         def take_tasks(block: Buffer) -> None:
-            words = (memory.load(block + i) for i in itertools.count(1))
+            words = (memory.load(block + i) for i in itertools.count(2))
             count = next(words).to(INDEX)
-            buffers = iter([Buffer(next(words), type, formats) for type in program.types if type in DTYPES])
+            buffers = iter([Buffer(next(words), type, formats) for type in program.leaves if type in DTYPES])
 
             def argument(type: str) -> Buffer | Value:
                 if type in DTYPES:
                     return next(buffers)
                 return next(words).to(INDEX) if type == INDEX else next(words).to("i32").bitcast(type)
 
-            arguments = [type and argument(type) for type in program.types]
+            arguments = program.arguments(argument)
+            worker = memory.take_next(block + 1)
             id = Variable(memory.take_next(block))
             with repeat_while(lambda: id < count):
-                program.kernel(CpuTask(self.isa, id.get(), count), *arguments, **dict(program.options))
+                program.kernel(CpuTask(self.isa, id.get(), count, worker), *arguments, **dict(program.options))
                 id.set(memory.take_next(block))
 
         return build_module(skeleton(_DISPATCH, _HOST).format(name=program.name), body)

@@ -23,6 +23,12 @@ class CpuStrip(Strip):
     def positions(self) -> Value:
         return constant(range(self.lanes), INDEX) + self.start
 
+    def short_positions(self) -> Value:
+        return constant(range(self.lanes), "i32") + self.start.to("i32")
+
+    def in_run(self, size: int) -> tuple[Value, Strip]:
+        return self.start // size, CpuStrip(constant(0, INDEX), size, None)
+
     def load(self, buffer: Buffer) -> Value:
         return buffer.widen(memory.load(buffer + self.start, self.lanes, self.count))
 
@@ -42,6 +48,19 @@ class CpuStrip(Strip):
         picks = [place(lane) for lane in range(self.lanes)]
         stored = memory.load(buffer, max(picks) + 1)
         return buffer.widen(shuffle(stored, stored, picks))
+
+    def load_where(self, buffer: Buffer, size: Value, offsets: Value, wanted: Value) -> Value:
+        first = offsets.lane(0)
+        start = first.to(INDEX, signed=True)
+        is_run = ~any_lane((constant(range(self.lanes), "i32") + first).differs(offsets))
+        values = Variable(buffer.widen(constant(0, buffer.element, self.lanes)))
+        for is_plain in branches(is_run & (start >= 0) & (start + self.lanes <= size)):
+            if is_plain:
+                values.set(buffer.widen(memory.load(buffer + start, self.lanes)))
+                continue
+            with when(any_lane(wanted)):  # An empty buffer has no first element to stand in for the others.
+                values.set(self.gather(buffer, select(wanted, offsets, 0)))
+        return select(wanted, values, 0)
 
     def scatter(self, buffer: Buffer, offsets: Value, value: Value) -> None:
         stored, offsets = buffer.narrow(value), offsets.to("i64")
@@ -72,8 +91,9 @@ class CpuTask(Task):
     widest = "f64"
     _is_compact = False
 
-    def __init__(self, isa: Isa, id: Value, count: Value) -> None:
+    def __init__(self, isa: Isa, id: Value, count: Value, worker: Value) -> None:
         self.isa, self.id, self.count = isa, id, count
+        self.worker = worker  # The threads of one launch are numbered from 0.
         self.fuses = "FMA3" in isa.features or isa.architecture == "aarch64"
         self.use_registers(4)  # enough independent sums to hide an addition's latency
 
@@ -88,11 +108,15 @@ class CpuTask(Task):
             for position in loop(start, stop, self.lanes):
                 yield CpuStrip(position, self.lanes, minimum(stop - position, self.lanes))
             return
-        tail = (stop - start) % self.lanes
-        for position in loop(start, stop - tail, self.lanes):
-            yield CpuStrip(position, self.lanes, None)
+        yield from self.strips_of(self.lanes, stop, start)
+
+    @staticmethod
+    def strips_of(lanes: int, stop: Value, start: Value | int) -> Iterator[CpuStrip]:
+        tail = (stop - start) % lanes
+        for position in loop(start, stop - tail, lanes):
+            yield CpuStrip(position, lanes, None)
         with when(tail > 0):
-            yield CpuStrip(stop - tail, self.lanes, tail)
+            yield CpuStrip(stop - tail, lanes, tail)
 
     def covering(self, stop: Value, start: Value | int = 0) -> Iterator[Strip]:
         usual, done = self.lanes, Variable(as_value(start, INDEX))

@@ -6,15 +6,17 @@ from dataclasses import replace
 from opgauge import Inputs
 from opgauge_iree.gpu.selection import merge_tile, sort_best
 from opgauge_iree.gpu.task import PIECE, THREADS
-from opgauge_iree.gpu.tiles import COLUMNS, ROWS, distance_tiles, small_products
+from opgauge_iree.gpu.tile import ACROSS, DOWN, GpuTileSize
+from opgauge_iree.kernels.distances import measure
 from opgauge_iree.kernels.metrics import METRICS
-from opgauge_iree.plan import Grid, Plan, Slot
+from opgauge_iree.plan import Grid, Plan, Product, Slot, Tiling
+from opgauge_iree.records import Fixed
 
 # Workgroups stride over any more work. This many fill the largest GPU, and are few enough for the specs' cases
 # to give a workgroup a second row, which is when a missing barrier shows.
 MAX_GROUPS = 4096
 _SORTED_OUTRIGHT = 256  # so few candidates need no selection first
-_LONGEST_SMALL_PRODUCT = 4096  # one thread takes all of its terms
+_THIN = 16  # So few rows or columns would leave most of a large tile empty.
 _MIB, _GIB = 1 << 20, 1 << 30
 
 
@@ -27,6 +29,7 @@ def search_tile(device_bytes: int, m: int, n: int, d: int, element_bytes: int) -
 
 class GpuPlan(Plan):
     piece, most_lanes, column_piece, remembers = PIECE, THREADS, THREADS, False
+    enough_tiles = 512
 
     def __init__(self, names: Sequence[str], arrays: Inputs, device_bytes: int, buffer_bytes: int) -> None:
         super().__init__(names, arrays)
@@ -43,15 +46,19 @@ class GpuPlan(Plan):
     def prefers_strided_rows(self, height: int, width: int) -> bool:
         return height > max(16 * width, THREADS)
 
-    def pairwise(
-        self, metric: str, p: float, queries: Slot, vectors: Slot, out: Slot, pairs: Slot | None = None
-    ) -> None:
-        (m, d), n = queries.shape, vectors.shape[0]
-        if pairs and pairs.shape[0] > 1 and 4 * m * n <= ROWS * COLUMNS and d <= _LONGEST_SMALL_PRODUCT:
-            grid = self.grid(-(-out.size // THREADS), THREADS, 0)
-            self.launch(small_products, grid, out, pairs, queries, vectors, out.size, m, n, d)
-        else:
-            self._measure(metric, p, queries, vectors, out, range(m), range(n), pairs)
+    def tiling(self, product: Product) -> Tiling:
+        if product.metric.cost > 1:  # One size is enough for the distances, each of which compiles on its own.
+            return _tiling(32, 64, 16 // product.metric.feature_count)
+        return _tiling(DOWN, ACROSS, 64) if min(product.m, product.n) <= _THIN else _tiling(64, 64, 16)
+
+    def chained_tilings(self, first: Product, width: int) -> tuple[Tiling, Tiling]:
+        """They fit in the 16 KiB of shared memory that Vulkan guarantees."""
+        if first.m <= _THIN:
+            return _tiling(DOWN, 64, 16), _tiling(DOWN, 128, 16)
+        return _tiling(32, 32, 16), _tiling(32, 128, 8)
+
+    def tile_grid(self, tiles: int, work: int) -> Grid:
+        return self.grid(tiles, THREADS, work)
 
     def search(self, metric: str, p: float, queries: Slot, vectors: Slot, out: Slot, indices: Slot) -> None:
         (m, d), n, k, sign = queries.shape, vectors.shape[0], out.shape[1], float(METRICS[metric].sign)
@@ -62,33 +69,20 @@ class GpuPlan(Plan):
         for top in range(0, m, max(height, 1)):
             rows = range(m)[top : top + height]
             if n <= _SORTED_OUTRIGHT:
-                self._measure(metric, p, queries, vectors, tile, rows, range(n))
+                measure(self, metric, p, queries, vectors, tile, part=(rows, range(n)))
                 candidates, had = tile, n
             else:
                 had = 0
                 for start in range(0, n, width):
                     columns = range(n)[start : start + width]
                     keep, grid = min(had + len(columns), k), self.grid(len(rows), THREADS, 0)
-                    self._measure(metric, p, queries, vectors, tile, rows, columns)
+                    measure(self, metric, p, queries, vectors, tile, part=(rows, columns))
                     self.launch(merge_tile, grid, tile, best, spare, len(rows), len(columns), start, had, keep, sign)
                     best, spare, had = spare, best, keep
                 candidates = best
             grid, halves = self.elementwise_grid(len(rows), max(had, k)), replace(indices, dtype="int32")
             self.launch(sort_best, grid, candidates, out, halves, top, len(rows), had, k, sign)
 
-    def _measure(
-        self,
-        metric: str,
-        p: float,
-        queries: Slot,
-        vectors: Slot,
-        out: Slot,
-        rows: range,
-        columns: range,
-        pairs: Slot | None = None,
-    ) -> None:
-        count = pairs.shape[0] if pairs else 1
-        grid = self.grid(count * -(-len(rows) // ROWS) * -(-len(columns) // COLUMNS), THREADS, 0)
-        part = (pairs, count, rows.start, len(rows), columns.start, len(columns))
-        strides = (self.strides(queries)[0], *self.strides(vectors, column_major=True))
-        self.launch(distance_tiles, grid, out, *part, p, queries, vectors, *strides, queries.shape[1], metric=metric)
+
+def _tiling(rows: int, columns: int, depth: int) -> Tiling:
+    return Tiling(rows, columns, Fixed(GpuTileSize(rows, columns, depth)))

@@ -72,8 +72,8 @@ class GpuTarget(Target):
     def module(self, program: Program) -> str:
         is_vulkan = self.driver == "vulkan"
         formats = Formats(converts_float16=not is_vulkan, has_short_nans=False)
-        dtypes = ["int32", *(type for type in program.types if type in DTYPES)]
-        types = ["i32", *("f32" if type == "f32" else "i32" for type in program.types if type in ("f32", INDEX))]
+        dtypes = ["int32", *(type for type in program.leaves if type in DTYPES)]
+        types = ["i32", *("f32" if type == "f32" else "i32" for type in program.leaves if type not in DTYPES)]
 
         def body(parameters: list[Any], prologue: list[Any]) -> None:
             buffers = (
@@ -82,10 +82,7 @@ class GpuTarget(Target):
             scalars = map(Value, parameters[len(dtypes) :], types)
             status, team = next(buffers), next(scalars).to(INDEX)
             id, count, thread = (Value(ssa, INDEX) for ssa in prologue[:3])
-            arguments = [
-                None if type is None else next(buffers) if type in DTYPES else next(scalars).to(type)
-                for type in program.types
-            ]
+            arguments = program.arguments(lambda type: next(buffers) if type in DTYPES else next(scalars).to(type))
             program.kernel(GpuTask(id, count, thread, team, formats), *arguments, **dict(program.options))
             if is_vulkan:
                 _report_loop_limit(status, team)

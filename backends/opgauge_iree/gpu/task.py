@@ -28,6 +28,13 @@ class GpuStrip(Strip):
     def positions(self) -> Value:
         return self.position
 
+    def short_positions(self) -> Value:
+        return self.position.to("i32")
+
+    def in_run(self, size: int) -> tuple[Value, Strip]:
+        position = self.keep(self.position, self.start)
+        return position // size, GpuStrip(as_value(0, INDEX), position % size, as_value(size, INDEX))
+
     def load(self, buffer: Buffer) -> Value:
         return self.keep(memory.load(buffer + self.keep(self.position, self.start)))
 
@@ -39,6 +46,9 @@ class GpuStrip(Strip):
 
     def load_picked(self, buffer: Buffer, place: Callable[[Any], Any]) -> Value:
         return self.gather(buffer, place(self.position))
+
+    def load_where(self, buffer: Buffer, size: Value, offsets: Value, wanted: Value) -> Value:
+        return select(wanted, self.gather(buffer, select(wanted, offsets, 0).to(INDEX)), 0)
 
     def scatter(self, buffer: Buffer, offsets: Value, value: Value) -> None:
         with when(self.is_live):

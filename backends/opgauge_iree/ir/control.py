@@ -74,8 +74,11 @@ def repeat_while(condition: Callable[[], Value]) -> Iterator[None]:
     carried.rebind(op.results)
 
 
-def branches(condition: Value) -> Iterator[bool]:
+def branches(condition: Value | bool) -> Iterator[bool]:
     """Record the body twice: as it runs when the condition holds (True), and when it doesn't."""
+    if isinstance(condition, bool):  # It is known already.
+        yield condition
+        return
     carried = _Carried()
     before = carried.values()
     op = create("scf.if", [condition.ssa], carried.types, regions=2)

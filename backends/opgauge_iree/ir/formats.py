@@ -1,4 +1,4 @@
-"""The 16-bit floats, as bit patterns.
+"""The 16-bit and 8-bit floats, as bit patterns.
 
 The compiler drops intermediate bfloat16 roundings, and Vulkan leaves the rounding of float16 to the driver.
 Integer steps are exact everywhere.
@@ -10,6 +10,7 @@ from opgauge_iree.ir.functions import is_nan
 from opgauge_iree.ir.values import Value, minimum, select
 
 NARROW_FLOATS = ("float16", "bfloat16")
+FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 _REBIAS = (127 - 15) << 23  # between the exponents of float32 and float16
 _SMALLEST_NORMAL_HALF = (127 - 14) << 23
 
@@ -35,6 +36,13 @@ class Formats:
         normal = select(size < 0x7C00, (size << 13) + _REBIAS, (size << 13) + 2 * _REBIAS)
         subnormal = (size.to("f32") * 2.0**-24).bitcast("i32")
         return (select(size < 0x400, subnormal, normal) | ((bits ^ size) << 16)).bitcast("f32")
+
+    def widen_float8(self, stored: Value, dtype: str) -> Value:
+        """By way of float16. e5m2 is its upper half, and the bits of e4m3fn mean 2^−8 of their value there."""
+        bits = stored.to("i16", signed=True)
+        if dtype == "float8_e5m2":
+            return self.widen(bits << 8, "float16")
+        return self.widen(select((bits & 0x7F).equals(0x7F), 0x7E00, (bits << 7) & 0xBF80), "float16") * 2.0**8
 
     def narrow(self, x: Value, dtype: str) -> Value:
         if dtype == "bfloat16":

@@ -37,7 +37,7 @@ def exp2(x: Value) -> Value:
     return (fraction.bitcast("i32") + (whole.to("i32", signed=True) << 23)).bitcast("f32")
 
 
-def power(x: Value, p: Value, shift: Operand) -> Value:
+def power(x: Value, p: Operand, shift: Operand) -> Value:
     """(x / 2^shift)^p for x ≥ 0 and p > 0. Zero, infinity and NaN are their own powers."""
     ordinary = (x.bitcast("i32") - 1).below_unsigned(_INFINITY_BITS - 1)
     return select(ordinary, exp2(p * log2(x, shift)), x)

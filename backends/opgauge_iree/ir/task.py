@@ -12,10 +12,10 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from opgauge_iree.ir.formats import NARROW_FLOATS, Formats
+from opgauge_iree.ir.formats import FLOAT8, NARROW_FLOATS, Formats
 from opgauge_iree.ir.values import INDEX, Operand, Value, as_value, bits_of, ceil_div, minimum, select
 
-_STORED_AS = {"float64": "f64", "float32": "f32", "float16": "i16", "bfloat16": "i16"}
+_STORED_AS = {"float64": "f64", "float32": "f32", "float16": "i16", "bfloat16": "i16", **dict.fromkeys(FLOAT8, "i8")}
 
 Merge = Callable[[Sequence[Value], Sequence[Value]], Sequence[Value]]
 
@@ -47,6 +47,8 @@ class Buffer:
 
     def widen(self, stored: Value) -> Value:
         """Arithmetic is at least float32."""
+        if self.dtype in FLOAT8:
+            return self.formats.widen_float8(stored, self.dtype)
         return self.formats.widen(stored, self.dtype) if self.dtype in NARROW_FLOATS else stored
 
     def narrow(self, value: Value) -> Value:
@@ -84,6 +86,16 @@ class Strip(ABC):
         """Each lane's own position."""
 
     @abstractmethod
+    def short_positions(self) -> Value:
+        """The same in 32 bits, which take fewer instructions."""
+
+    @abstractmethod
+    def in_run(self, size: int) -> tuple[Value, "Strip"]:
+        """Of a row that is cut into runs of this size: the run that the lanes lie in, and a strip that counts from its
+        start. On a CPU the strip must be one whole run.
+        """
+
+    @abstractmethod
     def load(self, buffer: Buffer) -> Value: ...
 
     @abstractmethod
@@ -99,6 +111,10 @@ class Strip(ABC):
 
         `place` must also take Python's integers, so that a CPU can load one whole vector and shuffle it.
         """
+
+    @abstractmethod
+    def load_where(self, buffer: Buffer, size: Value, offsets: Value, wanted: Value) -> Value:
+        """From a buffer of that size, by 32-bit offsets that are often consecutive. Unwanted lanes are 0."""
 
     @abstractmethod
     def scatter(self, buffer: Buffer, offsets: Value, value: Value) -> None: ...

@@ -96,6 +96,8 @@ class Value:
 
     def bitcast(self, element: str) -> "Value":
         """The same bits in another type. A vector's lanes may split or join."""
+        if element == self.element:
+            return self
         if bits_of(element) == bits_of(self.element):
             return emit("arith.bitcast", [self], element, self.lanes)
         return emit("llvm.bitcast", [self], element, max(self.lanes, 1) * bits_of(self.element) // bits_of(element))
@@ -118,11 +120,12 @@ def emit(name: str, operands: Sequence[Value], element: str, lanes: int = 0, **a
     return Value(op.results[0], element, lanes)
 
 
-def intrinsic(name: str, first: Value, *others: Value) -> Value:
-    """One of LLVM's, whose result has the type of its first operand."""
+def intrinsic(name: str, first: Value, *others: Value, like: Value | None = None) -> Value:
+    """One of LLVM's. Its result has the type of `like`, or else of its first operand."""
+    like = first if like is None else like
     segments = {"operandSegmentSizes": f"array<i32: {1 + len(others)}, 0>", "op_bundle_sizes": "array<i32>"}
     operands = [first, *others]
-    return emit("llvm.call_intrinsic", operands, first.element, first.lanes, intrin=f'"llvm.{name}"', **segments)
+    return emit("llvm.call_intrinsic", operands, like.element, like.lanes, intrin=f'"llvm.{name}"', **segments)
 
 
 def _literal(number: float, element: str) -> str:

@@ -1,12 +1,11 @@
-"""The matrix product: the inner products of a's rows with b's columns, on each target's tiles for distances."""
+"""The matrix product: the inner products of a's rows with b's columns."""
 
 import math
 from dataclasses import replace
 
 import numpy as np
 
-from opgauge_iree.ir.task import Buffer, Task
-from opgauge_iree.ir.values import INDEX, Value
+from opgauge_iree.kernels.distances import measure
 from opgauge_iree.plan import Plan, Slot
 
 
@@ -23,14 +22,4 @@ def matmul(plan: Plan, a: Slot, b: Slot, y: Slot) -> None:
         rows, columns = replace(a, shape=(m, k), strides=(k, 1)), replace(columns, strides=(1, n))
     numbered = [np.arange(math.prod(stack), dtype=np.int32).reshape(stack) for stack in (a_stack, b_stack)]
     pairs = np.stack(np.broadcast_arrays(*numbered), axis=-1).reshape(-1, 2)
-    plan.pairwise("inner_product", 0.0, rows, columns, y, plan.constant(pairs))
-
-
-def pair_of(
-    task: Task, pairs: Buffer | None, number: Value, a: Buffer, b: Buffer, a_size: Value, b_size: Value
-) -> tuple[Buffer, Buffer]:
-    """The two matrices that make one of the result's."""
-    if pairs is None:
-        return a, b
-    first, second = (task.read(pairs + (2 * number + side)).to(INDEX) for side in range(2))
-    return a + first * a_size, b + second * b_size
+    measure(plan, "inner_product", 0.0, rows, columns, y, pairs=pairs)

@@ -1,44 +1,20 @@
-"""The eight metrics in one shape, so that each target's one tiled kernel serves them all."""
+"""The eight metrics, as what a tile's `dot` does.
+
+A state that overflows must never end in a finite value, since that is how such a pair is found and measured again.
+"""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 from opgauge_iree.ir.functions import is_finite, log2, power
-from opgauge_iree.ir.values import Value, maximum, select
+from opgauge_iree.ir.tile import PRODUCT, Metric, Values
+from opgauge_iree.ir.values import Operand, Value, maximum, select
 
-Values = Sequence[Value]
 GAP_SHIFT = 24  # times 2^24, any gap between two floats is 0 or normal
 
 
-def as_it_is(x: Value) -> Values:
-    return [x]
-
-
-@dataclass(frozen=True)
-class Metric:
-    """A state starts as `states` zeros, takes a `step` for each pair of components, and has a `final` value.
-
-    A step gets the `features` of both components, which a tile computes only once, and the attribute p.
-    A pair of zeros leaves the state as it is, so tiles may be padded with them. A state that overflows must
-    never end in a finite value, since that is how `overflow` finds its pairs.
-    """
-
-    step: Callable[[Values, Values, Values, Value], Values]
-    cost: int  # vector instructions in a step, roughly
-    states: int = 1
-    merge: Callable[[Values, Values], Values] = lambda s, t: [a + b for a, b in zip(s, t, strict=True)]
-    final: Callable[[Values], Value] = lambda state: state[0]
-    features: Callable[[Value], Values] = as_it_is
-    feature_count: int = 1
-    lone_step: Callable[[Values, Value, Value], Values] | None = None  # cheaper, where no features would be reused
-    sign: int = 1  # the factor that makes the best value the smallest
-    is_sum: bool = True  # whether each state is a sum of terms
-    needs_subnormals: bool = False  # whether a subnormal on the way can decide a normal result
-
-
-def _sum_of(term: Callable[[Value, Value, Value], Value], cost: int, **traits: Any) -> Metric:
+def _sum_of(term: Callable[[Value, Value, Operand], Value], cost: int, **traits: Any) -> Metric:
     return Metric(lambda state, a, b, p: [state[0] + term(a[0], b[0], p)], cost, **traits)
 
 
@@ -46,7 +22,7 @@ def _square(x: Value) -> Value:
     return x * x
 
 
-def _lp(a: Value, b: Value, p: Value) -> Value:
+def _lp(a: Value, b: Value, p: Operand) -> Value:
     return power(abs(b * 2.0**GAP_SHIFT - a * 2.0**GAP_SHIFT), p, GAP_SHIFT)
 
 
@@ -65,19 +41,14 @@ def _nan_if_huge(x: Value) -> Values:
     return [select(abs(x) < 2.0**127, x, math.nan)]
 
 
-def _lone_canberra(state: Values, a: Value, b: Value) -> Values:
-    """An infinite divisor times 0 makes the NaN."""
-    return [state[0] + (canberra_term(a, b) + (abs(a) + abs(b)) * 0)]
-
-
-def _jensen_shannon(state: Values, a: Values, b: Values, p: Value) -> Values:
+def _jensen_shannon(state: Values, a: Values, b: Values, p: Operand) -> Values:
     """a·log a + b·log b − (a + b)·log m needs one logarithm for each pair."""
     mean = (a[0] + b[0]) * 0.5
     return [state[0] + ((a[1] + b[1]) * 0.5 - mean * log2(mean))]
 
 
 METRICS = {
-    "inner_product": _sum_of(lambda a, b, p: a * b, cost=1, sign=-1),
+    "inner_product": PRODUCT,
     "l1": _sum_of(lambda a, b, p: abs(a - b), cost=3),
     "l2": _sum_of(lambda a, b, p: _square(a - b), cost=2),
     "lp": _sum_of(_lp, cost=32, needs_subnormals=True),
@@ -91,7 +62,6 @@ METRICS = {
         lambda a, b, p: canberra_term(a, b),
         cost=8,
         features=_nan_if_huge,
-        lone_step=_lone_canberra,
         needs_subnormals=True,
     ),
     "bray_curtis": Metric(

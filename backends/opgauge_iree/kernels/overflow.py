@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from opgauge_iree.ir.control import Variable, repeat_while
-from opgauge_iree.ir.functions import is_finite, log, power
-from opgauge_iree.ir.task import Buffer, Task
-from opgauge_iree.ir.values import INDEX, Value, any_lane, at_least, constant, maximum, select
+from opgauge_iree.ir.functions import log, power
+from opgauge_iree.ir.task import Task
+from opgauge_iree.ir.values import INDEX, Operand, Value, any_lane, at_least, constant, maximum, select
 from opgauge_iree.kernels.metrics import GAP_SHIFT, canberra_term
 
 
@@ -17,7 +17,7 @@ from opgauge_iree.kernels.metrics import GAP_SHIFT, canberra_term
 class _SlowMetric:
     """A metric as sums of `terms` that can't overflow, and a `final` value of those sums."""
 
-    terms: Callable[[Task, Value, Value, Value], Sequence[Value]]
+    terms: Callable[[Task, Value, Value, Operand], Sequence[Value]]
     sums: int = 1
     final: Callable[[Task, Sequence[Value]], Value] = lambda task, sums: sums[0]
 
@@ -35,23 +35,23 @@ def _with_headroom(task: Task, a: Value, b: Value) -> tuple[Value, Value]:
     return _scaled(task, a, b, select(_is_huge(a, b), 0.125, constant(1, "f32")))
 
 
-def _inner_product(task: Task, a: Value, b: Value, p: Value) -> Sequence[Value]:
+def _inner_product(task: Task, a: Value, b: Value, p: Operand) -> Sequence[Value]:
     a, b = _scaled(task, a.to(task.widest), b.to(task.widest), 2.0**-80)
     return [task.as_written(a * b)]  # fused with the sum, products that cancel would leave a rounding error
 
 
-def _lp(task: Task, a: Value, b: Value, p: Value) -> Sequence[Value]:
+def _lp(task: Task, a: Value, b: Value, p: Operand) -> Sequence[Value]:
     shift = select(_is_huge(a, b), -1, constant(GAP_SHIFT, "i32"))
     a, b = _scaled(task, a, b, ((shift + 127) << 23).bitcast("f32"))
     return [power(abs(a - b), p, shift)]
 
 
-def _bray_curtis(task: Task, a: Value, b: Value, p: Value) -> Sequence[Value]:
+def _bray_curtis(task: Task, a: Value, b: Value, p: Operand) -> Sequence[Value]:
     a, b = _scaled(task, a.to(task.widest), b.to(task.widest), 2.0**-40)
     return [abs(a - b), abs(a + b)]
 
 
-def _jensen_shannon(task: Task, a: Value, b: Value, p: Value) -> Sequence[Value]:
+def _jensen_shannon(task: Task, a: Value, b: Value, p: Operand) -> Sequence[Value]:
     """By its definition, where each logarithm is of a ratio."""
     small_a, small_b = _with_headroom(task, a, b)
     both = select((small_a + small_b).equals(0), 1, small_a + small_b)
@@ -68,23 +68,27 @@ _SLOW_METRICS = {
 }
 
 
-def may_overflow(metric: str, vectors: Buffer) -> bool:
+def may_overflow(metric: str, dtype: str) -> bool:
     """Whether a result that fits can be lost on the way. float16 is too small for that."""
-    return metric in _SLOW_METRICS and vectors.dtype != "float16"
+    return metric in _SLOW_METRICS and dtype != "float16"
 
 
 def remeasured(
-    task: Task, metric: str, distance: Value, components: Callable[[Value], tuple[Value, Value]], d: Value, p: Value
+    task: Task,
+    metric: str,
+    components: Callable[[Value], tuple[Value, Value]],
+    d: Value,
+    p: Operand = 0,
+    lanes: int = 0,
 ) -> Value:
-    """`distance` where it is finite, and measured again elsewhere. Each lane walks the d `components` of its pair."""
+    """The distance of each lane's pair, from its d `components`."""
     slow = _SLOW_METRICS[metric]
-    sums = [Variable(constant(0, task.widest, distance.lanes)) for _ in range(slow.sums)]
+    sums = [Variable(constant(0, task.widest, lanes)) for _ in range(slow.sums)]
     k = Variable(constant(0, INDEX))
     # Only an input that isn't finite makes a sum NaN. Stopping there keeps a matrix of NaNs quick.
-    with repeat_while(lambda: (k < d) & any_lane(~is_finite(distance) & sums[0].equals(sums[0]))):
+    with repeat_while(lambda: (k < d) & any_lane(sums[0].equals(sums[0]))):
         a, b = components(k.get())
         for total, term in zip(sums, slow.terms(task, a, b, p), strict=True):
             total.set(total + term.to(task.widest))
         k += 1
-    result = slow.final(task, sums).to("f32")
-    return select(is_finite(distance) | ~result.equals(result), distance, result)
+    return slow.final(task, sums).to("f32")

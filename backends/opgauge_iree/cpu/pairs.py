@@ -1,0 +1,77 @@
+"""Instructions that multiply two pairs of 16-bit numbers in each lane, and add both products to a 32-bit sum."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from opgauge_iree.cpu.isa import Isa
+from opgauge_iree.cpu.task import CpuStrip
+from opgauge_iree.ir.control import Variable, branches
+from opgauge_iree.ir.task import Strip, element_of
+from opgauge_iree.ir.tile import INTEGER_PRODUCT, PRODUCT, Line, Matrix, Metric, Span, Values, read
+from opgauge_iree.ir.values import Operand, Value, concatenate, constant, emit, intrinsic, minimum, select
+
+_INTEGER_INSTRUCTIONS = {16: "x86.sse2.pmadd.wd", 32: "x86.avx2.pmadd.wd", 64: "x86.avx512.pmaddw.d.512"}
+
+
+@dataclass(frozen=True)
+class Pairing:
+    metric: Metric  # Its components are words that each hold a pair.
+    narrow: Callable[[Value], Value]
+
+    def words(self, matrix: Matrix, chunk: Span, along_lines: bool) -> Matrix:
+        """The chunk's components in pairs, counted from 0. An odd last one is paired with 0."""
+        element = element_of(self.metric.dtype)
+
+        def along(number: Value) -> Line:
+            line = matrix.line(number)
+
+            def words_in(strip: Strip) -> Value:
+                assert isinstance(strip, CpuStrip)
+                start = chunk.start + 2 * strip.start
+                words = Variable(constant(0, "i32", strip.lanes))
+                for is_whole in branches(chunk.stop - start >= 2 * strip.lanes):
+                    wide = CpuStrip(start, 2 * strip.lanes, None if is_whole else chunk.stop - start)
+                    words.set(self.narrow(read(line, wide)).to("i16").bitcast("i32"))
+                return words.bitcast(element)
+
+            return words_in
+
+        def across(number: Value) -> Line:
+            first = chunk.start + 2 * number
+            lines = [matrix.line(first), matrix.line(minimum(first + 1, chunk.stop - 1))]
+
+            def words_in(strip: Strip) -> Value:
+                low, high = (self.narrow(read(line, strip)) for line in lines)
+                return ((low & 0xFFFF) | select(first + 1 < chunk.stop, high << 16, 0)).bitcast(element)
+
+            return words_in
+
+        return replace(matrix, line=along if along_lines else across)
+
+
+def pairing(isa: Isa, metric: Metric, a: Matrix, b: Matrix) -> Pairing | None:
+    dtypes = {a.dtype, b.dtype}
+    if metric.step is PRODUCT.step and dtypes == {"bfloat16"} and "AVX512BF16" in isa.features:
+        return Pairing(_by_registers(isa, metric, _add_bfloat16), lambda x: x.bitcast("i32") >> 16)
+    if metric is INTEGER_PRODUCT and dtypes <= {"int8", "int16"} and isa.architecture == "x86_64":
+        return Pairing(_by_registers(isa, metric, _add_integers), lambda x: x)
+    return None
+
+
+def _by_registers(isa: Isa, metric: Metric, add: Callable[[Value, Value, Value], Value]) -> Metric:
+    lanes = isa.register_bytes // 4
+
+    def step(state: Values, a: Values, b: Values, p: Operand) -> Values:
+        starts = range(0, state[0].lanes, lanes)
+        return [concatenate([add(*(each[0].part(at, lanes) for each in (state, a, b))) for at in starts])]
+
+    return replace(metric, step=step)
+
+
+def _add_bfloat16(total: Value, a: Value, b: Value) -> Value:
+    pairs = (emit("llvm.bitcast", [side], "bf16", 2 * side.lanes) for side in (a, b))
+    return intrinsic("x86.avx512bf16.dpbf16ps.512", total, *pairs)
+
+
+def _add_integers(total: Value, a: Value, b: Value) -> Value:
+    return total + intrinsic(_INTEGER_INSTRUCTIONS[4 * total.lanes], a.bitcast("i16"), b.bitcast("i16"), like=total)
