@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from opgauge_iree.cpu.isa import Isa
-from opgauge_iree.cpu.task import CpuStrip
+from opgauge_iree.cpu.task import CpuStrip, pair_products
 from opgauge_iree.ir.control import Variable, branches
 from opgauge_iree.ir.task import Strip, element_of
 from opgauge_iree.ir.tile import INTEGER_PRODUCT, PRODUCT, Line, Matrix, Metric, Span, Values, read
 from opgauge_iree.ir.values import Operand, Value, concatenate, constant, emit, intrinsic, minimum, select
 
-_INTEGER_INSTRUCTIONS = {16: "x86.sse2.pmadd.wd", 32: "x86.avx2.pmadd.wd", 64: "x86.avx512.pmaddw.d.512"}
+_REGISTER = 16  # lanes of AVX-512
 
 
 @dataclass(frozen=True)
@@ -50,28 +50,20 @@ class Pairing:
 
 
 def pairing(isa: Isa, metric: Metric, a: Matrix, b: Matrix) -> Pairing | None:
+    def add_integers(state: Values, a: Values, b: Values, p: Operand) -> Values:
+        return [state[0] + pair_products(isa, a[0], b[0])]
+
     dtypes = {a.dtype, b.dtype}
     if metric.step is PRODUCT.step and dtypes == {"bfloat16"} and "AVX512BF16" in isa.features:
-        return Pairing(_by_registers(isa, metric, _add_bfloat16), lambda x: x.bitcast("i32") >> 16)
+        return Pairing(replace(metric, step=_add_bfloat16), lambda x: x.bitcast("i32") >> 16)
     if metric is INTEGER_PRODUCT and dtypes <= {"int8", "int16"} and isa.architecture == "x86_64":
-        return Pairing(_by_registers(isa, metric, _add_integers), lambda x: x)
+        return Pairing(replace(metric, step=add_integers), lambda x: x)
     return None
 
 
-def _by_registers(isa: Isa, metric: Metric, add: Callable[[Value, Value, Value], Value]) -> Metric:
-    lanes = isa.register_bytes // 4
+def _add_bfloat16(state: Values, a: Values, b: Values, p: Operand) -> Values:
+    def register(at: int) -> Value:
+        pairs = (emit("llvm.bitcast", [side[0].part(at, _REGISTER)], "bf16", 2 * _REGISTER) for side in (a, b))
+        return intrinsic("x86.avx512bf16.dpbf16ps.512", state[0].part(at, _REGISTER), *pairs)
 
-    def step(state: Values, a: Values, b: Values, p: Operand) -> Values:
-        starts = range(0, state[0].lanes, lanes)
-        return [concatenate([add(*(each[0].part(at, lanes) for each in (state, a, b))) for at in starts])]
-
-    return replace(metric, step=step)
-
-
-def _add_bfloat16(total: Value, a: Value, b: Value) -> Value:
-    pairs = (emit("llvm.bitcast", [side], "bf16", 2 * side.lanes) for side in (a, b))
-    return intrinsic("x86.avx512bf16.dpbf16ps.512", total, *pairs)
-
-
-def _add_integers(total: Value, a: Value, b: Value) -> Value:
-    return total + intrinsic(_INTEGER_INSTRUCTIONS[4 * total.lanes], a.bitcast("i16"), b.bitcast("i16"), like=total)
+    return [concatenate([register(at) for at in range(0, state[0].lanes, _REGISTER)])]

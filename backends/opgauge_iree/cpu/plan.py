@@ -37,6 +37,7 @@ class CpuPlan(Plan):
     def __init__(self, names: Sequence[str], arrays: Inputs, isa: Isa, threads: int) -> None:
         super().__init__(names, arrays)
         self.isa, self.threads = isa, threads
+        self.multiplies_pairs = isa.architecture == "x86_64"
 
     def _threads_for(self, work: int) -> int:
         return max(min(self.threads, work // _WORK_PER_THREAD), 1)

@@ -9,10 +9,30 @@ from opgauge_iree.cpu.byte_table import byte_table
 from opgauge_iree.cpu.isa import Isa
 from opgauge_iree.ir.control import Variable, branches, loop, when
 from opgauge_iree.ir.task import Buffer, Merge, Strip, Task
-from opgauge_iree.ir.values import INDEX, Operand, Value, any_lane, as_value, constant, minimum, select, shuffle
+from opgauge_iree.ir.values import (
+    INDEX,
+    Operand,
+    Value,
+    any_lane,
+    as_value,
+    concatenate,
+    constant,
+    intrinsic,
+    minimum,
+    select,
+    shuffle,
+)
 
 PIECE = 1 << 14
 MOST_LANES = 64
+_PAIR_PRODUCTS = {4: "x86.sse2.pmadd.wd", 8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}  # by their words
+
+
+def pair_products(isa: Isa, a: Value, b: Value) -> Value:
+    lanes = min(a.lanes, isa.register_bytes // 4)
+    like = a.part(0, lanes)
+    halves = ([side.part(at, lanes).bitcast("i16") for side in (a, b)] for at in range(0, a.lanes, lanes))
+    return concatenate([intrinsic(_PAIR_PRODUCTS[lanes], *both, like=like) for both in halves])
 
 
 class CpuStrip(Strip):
@@ -48,6 +68,10 @@ class CpuStrip(Strip):
         picks = [place(lane) for lane in range(self.lanes)]
         stored = memory.load(buffer, max(picks) + 1)
         return buffer.widen(shuffle(stored, stored, picks))
+
+    def load_every(self, buffer: Buffer, step: int) -> Value:
+        stored = buffer.widen(memory.load(buffer, step * self.lanes))
+        return shuffle(stored, stored, range(0, stored.lanes, step))
 
     def load_where(self, buffer: Buffer, size: Value, offsets: Value, wanted: Value) -> Value:
         first = offsets.lane(0)
@@ -142,6 +166,9 @@ class CpuTask(Task):
         yield
         self._is_compact = False
         self.lanes = usual
+
+    def multiply_pairs(self, words: Value, others: Buffer) -> Value:
+        return pair_products(self.isa, words, memory.load(others, words.lanes))
 
     def anywhere(self, condition: Value) -> Value:
         return any_lane(condition)

@@ -4,6 +4,8 @@ Each element of the right operand is then used so seldom that copying it would c
 streams by in its own order.
 """
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -75,21 +77,27 @@ class Schedule:
     def _add_columns(self, left: Planes, rows: Span, chunk: Span, height: int) -> None:
         """The lanes run along the components, and are merged at the end. A packed column takes more registers."""
         width = 8 // height if self.is_cheap and self.b.run == 1 else 2
+        # A lone row has too few sums to hide their latency, unless the registers of a run each have their own.
+        copies = min(max(self.b.run // self.register, 1), 4) if height == 1 else 1
         for column in loop(*self.columns, width):
             lines = [self.b.line(self.columns.clamped(column + j)) for j in range(width)]
             for top in loop(*rows, height):
                 planes = [left(rows.clamped(top + i)) for i in range(height)]
-                states = [[[Variable(zero) for zero in self._zeros()] for _ in lines] for _ in planes]
+                states = [
+                    [[Variable(zero) for zero in self._zeros()] for _ in range(height * width)] for _ in range(copies)
+                ]
                 for strip in strips_along(self.task, self.b, chunk, self.register):
                     for j, line in enumerate(lines):
                         right = read(line, strip)
-                        for at in range(0, strip.lanes, self.register):
+                        for at, copy in zip(range(0, strip.lanes, self.register), itertools.cycle(states)):
                             features = self.metric.features(right.part(at, self.register))
                             position = strip.start + at - chunk.start
-                            for own, row_states in zip(planes, states, strict=True):
+                            for own, state in zip(planes, copy[j::width], strict=True):
                                 values = [memory.load(plane + position, self.register, strip.count) for plane in own]
-                                assign(row_states[j], self.metric.add(row_states[j], values, features))
-                totals = _fold(self.metric, [state for row_states in states for state in row_states])
+                                assign(state, self.metric.add(state, values, features))
+                totals = _fold(
+                    self.metric, [functools.reduce(self.metric.merge, each) for each in zip(*states, strict=True)]
+                )
                 for i in range(height):
                     own_totals = [total.part(i * width, width) for total in totals]
                     merged = self.metric.merge(self.sums.load(top + i, column, width), own_totals)

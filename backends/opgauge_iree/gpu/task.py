@@ -47,8 +47,14 @@ class GpuStrip(Strip):
     def load_picked(self, buffer: Buffer, place: Callable[[Any], Any]) -> Value:
         return self.gather(buffer, place(self.position))
 
+    def load_every(self, buffer: Buffer, step: int) -> Value:
+        return self.gather(buffer, (self.position - self.start) * step)
+
     def load_where(self, buffer: Buffer, size: Value, offsets: Value, wanted: Value) -> Value:
-        return select(wanted, self.gather(buffer, select(wanted, offsets, 0).to(INDEX)), 0)
+        value = Variable(buffer.widen(as_value(0, buffer.element)))
+        with when(wanted):
+            value.set(self.gather(buffer, offsets.to(INDEX)))
+        return value.get()
 
     def scatter(self, buffer: Buffer, offsets: Value, value: Value) -> None:
         with when(self.is_live):

@@ -113,6 +113,10 @@ class Strip(ABC):
         """
 
     @abstractmethod
+    def load_every(self, buffer: Buffer, step: int) -> Value:
+        """From the buffer's first element on, for dead lanes too. `step` elements must be there for each lane."""
+
+    @abstractmethod
     def load_where(self, buffer: Buffer, size: Value, offsets: Value, wanted: Value) -> Value:
         """From a buffer of that size, by 32-bit offsets that are often consecutive. Unwanted lanes are 0."""
 
@@ -178,6 +182,10 @@ class Task(ABC):
     @abstractmethod
     def anywhere(self, condition: Value) -> Value:
         """Whether it holds in any lane that works in step with this one, so that all can take a branch together."""
+
+    def multiply_pairs(self, words: Value, others: Buffer) -> Value:
+        """Each word holds two signed 16-bit integers. Gives the sum of their products with those of another word."""
+        raise NotImplementedError
 
     def compactly(self) -> AbstractContextManager[None]:
         """For a path that is seldom taken: strips make little code, rather than fast code."""
