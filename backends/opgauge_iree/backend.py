@@ -25,7 +25,14 @@ from opgauge_specs import is_built_in
 _MAX_THREADS = 64  # in one of IREE's pools
 
 
-def plan_call(target: Target, op: Operation, inputs: Inputs, out: Sequence[Array], attributes: Attributes) -> Plan:
+def plan_call(
+    target: Target,
+    op: Operation,
+    inputs: Inputs,
+    out: Sequence[Array],
+    attributes: Attributes,
+    precision: Sequence[str] = (),
+) -> Plan:
     op.validate(inputs, attributes, out)  # kernels trust their sizes, so nothing may get past this
     if not all(array.flags.writeable for array in out):
         raise ValueError("out is read-only")
@@ -33,6 +40,7 @@ def plan_call(target: Target, op: Operation, inputs: Inputs, out: Sequence[Array
     copied: set[int] = set()
     while True:  # a copy can change the schedule, and with it the layouts that the other arrays may have
         plan = target.new_plan(names, with_blanks([*inputs, *out], copied))
+        plan.precision = precision
         PLANNERS[op.name](plan, *plan.arrays, **attributes)
         if not plan.unreadable:
             plan.copied = copied
@@ -43,7 +51,10 @@ def plan_call(target: Target, op: Operation, inputs: Inputs, out: Sequence[Array
 class IreeKernel(Kernel):
     """Plans the call once it sees the arrays, and hands the rest to the device's kernel for that plan."""
 
-    def __init__(self, device: Device, op: Operation, attributes: Attributes, on_host: bool) -> None:
+    def __init__(
+        self, device: Device, op: Operation, attributes: Attributes, on_host: bool, precision: Sequence[str]
+    ) -> None:
+        self.precision = precision
         self.device, self.op, self.attributes = device, op, attributes
         self._copying = CopyingOnHost if on_host else CopyingKernel
         self._latest: tuple[Any, Kernel] | None = None
@@ -51,7 +62,7 @@ class IreeKernel(Kernel):
     def _load(self, inputs: Inputs, out: Sequence[Array]) -> Kernel:
         key = [None if a is None else (a.shape, a.strides, a.dtype) for a in (*inputs, *out)]
         if not (latest := self._latest) or latest[0] != key:
-            plan = plan_call(self.device.target, self.op, inputs, out, self.attributes)
+            plan = plan_call(self.device.target, self.op, inputs, out, self.attributes, self.precision)
             with setting_up:
                 kernel = self.device.load(plan)
             self._latest = latest = key, self._copying(kernel, plan.copied) if plan.copied else kernel
@@ -137,13 +148,15 @@ class IreeBackend(opgauge.Backend, ABC):
         return opgauge.Contract(precision="accurate")
 
     def prepare(self, op: Operation, dtypes: Mapping[str, DType], attributes: Attributes) -> Kernel:
-        return IreeKernel(self.opened, op, attributes, self.on_host)
+        return IreeKernel(self.opened, op, attributes, self.on_host, self.precision_option)
 
     def compile(self, calls: Iterable[tuple[Operation, Inputs, Sequence[Array], Attributes]], path: Path) -> str:
         if not cache.has_compiler():
             raise SetupError("compiling needs iree-base-compiler")
         target = self.target(self.options.get("target"))
-        programs = [launch.program for call in calls for launch in plan_call(target, *call).launches]
+        # Only `int8` has kernels of its own, and a bundle serves any level.
+        plans = (plan_call(target, *call, precision) for call in calls for precision in ((), ("int8",)))
+        programs = [launch.program for plan in plans for launch in plan.launches]
         return f"{write_bundle(path, self.name, target, programs)} programs for {target.name}"
 
 

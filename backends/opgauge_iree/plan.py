@@ -121,6 +121,7 @@ class Plan(ABC):
     column_piece: int  # how many columns make one item of work, where each lane walks down one
     enough_tiles: int  # to keep a large device busy
     multiplies_pairs = False  # whether its tasks have `multiply_pairs`
+    precision: Sequence[str] = ()  # the levels that the user allows
     remembers: bool  # whether a task should store a costly value and read it back, rather than compute it twice
 
     def __init__(self, names: Sequence[str], arrays: Inputs) -> None:

@@ -13,12 +13,13 @@ from opgauge_iree.cpu import memory
 from opgauge_iree.cpu.room import Room, Sums, in_memory, strips_along
 from opgauge_iree.cpu.task import CpuTask
 from opgauge_iree.ir.control import Variable, assign, branches, loop, when
-from opgauge_iree.ir.task import Buffer
-from opgauge_iree.ir.tile import Matrix, Metric, Span, Values, read
+from opgauge_iree.ir.task import Buffer, Strip
+from opgauge_iree.ir.tile import Line, Matrix, Metric, Span, Values, read
 from opgauge_iree.ir.values import INDEX, Value, concatenate, constant, select, shuffle
 
 GROUP = 8  # rows
 CHEAP = 3  # the cost of a metric whose steps are worth unrolling
+_LINES_AHEAD = 12
 
 Planes = Callable[[Value], Sequence[Buffer]]
 
@@ -49,25 +50,31 @@ class Schedule:
                     self.sums.store(row, column, self._zeros())
         left = in_memory(self.task, self.a, rows, chunk, self.metric, self.room.left)
         for is_transposed in branches(self.b.is_transposed):
-            if not is_transposed:
-                self._add_rows(left, rows, chunk)
-                continue
             for is_lone in branches(rows.size.equals(1) if self.is_cheap else True):
-                self._add_columns(left, rows, chunk, height=1 if is_lone else 4)
+                if is_transposed:
+                    self._add_columns(left, rows, chunk, height=1 if is_lone else 4)
+                else:
+                    self._add_rows(left, rows, chunk, is_lone)
+
+    def _upcoming(self, number: Value, lines: Span) -> Line:
+        return self.b.line(lines.clamped(number + _LINES_AHEAD))
 
     def _zeros(self) -> Values:
         return [constant(0, self.room.start.element, self.register)] * self.metric.states
 
-    def _add_rows(self, left: Planes, rows: Span, chunk: Span) -> None:
+    def _add_rows(self, left: Planes, rows: Span, chunk: Span, is_lone: bool) -> None:
         """A few rows of b at a time wait in the registers, while the sums of each row go by."""
         lanes = self.register * (self.task.isa.registers // 8 if self.is_cheap else 1)
-        whole = chunk.stop - chunk.size % 4 if self.is_cheap else chunk.start
-        for steps, depth in [(Span(chunk.start, whole), 4)] * self.is_cheap + [(Span(whole, chunk.stop), 1)]:
+        together = 1 if not self.is_cheap else 8 if is_lone else 4
+        whole = chunk.stop - chunk.size % together
+        for steps, depth in [(Span(chunk.start, whole), together), (Span(whole, chunk.stop), 1)][: 1 + self.is_cheap]:
             for k in loop(*steps, depth):
                 lines = [self.b.line(k + i) for i in range(depth)]
+                upcoming = [] if is_lone else [self._upcoming(k + i, chunk) for i in range(depth)]
                 for strip in strips_along(self.task, self.b, self.columns, lanes):
+                    _prefetch(upcoming, strip)
                     right = [self.metric.features(read(line, strip)) for line in lines]
-                    for row in loop(*rows):
+                    for row in [rows.start] if is_lone and self.is_cheap else loop(*rows):
                         state = self.sums.load(row, strip.start, lanes)
                         for i, features in enumerate(right):
                             own = [memory.load(plane + (k - chunk.start + i)).splat(lanes) for plane in left(row)]
@@ -81,12 +88,14 @@ class Schedule:
         copies = min(max(self.b.run // self.register, 1), 4) if height == 1 else 1
         for column in loop(*self.columns, width):
             lines = [self.b.line(self.columns.clamped(column + j)) for j in range(width)]
+            upcoming = [] if height == 1 else [self._upcoming(column + j, self.columns) for j in range(width)]
             for top in loop(*rows, height):
                 planes = [left(rows.clamped(top + i)) for i in range(height)]
                 states = [
                     [[Variable(zero) for zero in self._zeros()] for _ in range(height * width)] for _ in range(copies)
                 ]
                 for strip in strips_along(self.task, self.b, chunk, self.register):
+                    _prefetch(upcoming, strip)
                     for j, line in enumerate(lines):
                         right = read(line, strip)
                         for at, copy in zip(range(0, strip.lanes, self.register), itertools.cycle(states)):
@@ -102,6 +111,13 @@ class Schedule:
                     own_totals = [total.part(i * width, width) for total in totals]
                     merged = self.metric.merge(self.sums.load(top + i, column, width), own_totals)
                     self.sums.store(top + i, column, merged)
+
+
+def _prefetch(lines: Sequence[Line], strip: Strip) -> None:
+    """With several rows, memory would be idle during much of the arithmetic."""
+    for line in lines:
+        if isinstance(line, Buffer):
+            memory.prefetch(line + strip.start)
 
 
 def _fold(metric: Metric, states: Sequence[Values]) -> Values:

@@ -2,7 +2,7 @@
 
 Each weight is used once, so turning it into a float would be most of the work. Instead each run of x becomes whole
 numbers with one scale. They have two parts and 27 bits in all, so the largest of a run loses nothing, and no other
-moves by more than an eighth of that one's rounding error.
+moves by more than an eighth of that one's rounding error. The level `int8` leaves out the low part.
 """
 
 import math
@@ -43,7 +43,19 @@ def plan_fixed_point(plan: Plan, x: Slot, blocks: Slot, y: Slot, format: str) ->
     activations = record(Activations, floats=x, parts=plan.scratch("int32", x.size), scales=scales, sums=sums)
     plan.launch(_to_fixed_point, plan.grid(count, RUN, x.size), activations, count)
     grid = plan.grid(n, RUN, n * x.size // 2)
-    plan.launch(_multiply, grid, activations, blocks, y, m, n, count // m, row_bytes, format=format)
+    plan.launch(
+        _multiply,
+        grid,
+        activations,
+        blocks,
+        y,
+        m,
+        n,
+        count // m,
+        row_bytes,
+        format=format,
+        has_low="int8" not in plan.precision,
+    )
 
 
 def _to_fixed_point(task: Task, x: Activations, count: Value) -> None:
@@ -75,6 +87,7 @@ def _multiply(
     row_bytes: Value,
     *,
     format: str,
+    has_low: bool,
 ) -> None:
     """Each row of x has `count` runs."""
     layout = BLOCK_FORMATS[format]
@@ -91,7 +104,7 @@ def _multiply(
                 for part in range(per_block):
                     decoded = decode_part(run, format, block, part)
                     place = row * count + number * per_block + part
-                    total += _product(task, decoded, x, place)
+                    total += _product(task, decoded, x, place, has_low)
                     if decoded.offset is not None:
                         offsets += decoded.offset * task.read(x.sums + place)
             result = Variable(task.sum(total) - offsets)
@@ -100,7 +113,7 @@ def _multiply(
             task.write(y + (row * n + column), result)
 
 
-def _product(task: Task, weights: Weights, x: Activations, run: Value) -> Value:
+def _product(task: Task, weights: Weights, x: Activations, run: Value, has_low: bool) -> Value:
     """Each lane has the sum for four weights, without their offset."""
     pairs = weights.codes.bitcast("i16")
     even, odd = (codes.bitcast("i32") for codes in (pairs << 8, pairs & 0xFF00))
@@ -108,9 +121,10 @@ def _product(task: Task, weights: Weights, x: Activations, run: Value) -> Value:
     def times(part: Buffer) -> Value:
         return (task.multiply_pairs(even, part) + task.multiply_pairs(odd, part + _WORDS)).to("f32", signed=True)
 
-    high = times(x.parts + run * RUN)
-    low = times(x.parts + (run * RUN + 2 * _WORDS))
-    sums = (low * 2.0**-_LOW_BITS + high) * task.read(x.scales + run)
+    sums = times(x.parts + run * RUN)
+    if has_low:
+        sums += times(x.parts + (run * RUN + 2 * _WORDS)) * 2.0**-_LOW_BITS
+    sums *= task.read(x.scales + run)
     if weights.factors:
         return sums * weights.factors[0] * weights.factors[1]
     return sums * concatenate([scale.splat(_WORDS // len(weights.scales)) for scale in weights.scales])
