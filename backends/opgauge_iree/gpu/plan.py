@@ -54,7 +54,7 @@ class GpuPlan(Plan):
     def chained_tilings(self, first: Product, width: int) -> tuple[Tiling, Tiling]:
         """They fit in the 16 KiB of shared memory that Vulkan guarantees."""
         if first.m <= _THIN:
-            return _tiling(DOWN, 64, 16), _tiling(DOWN, 128, 16)
+            return _tiling(DOWN, 32, 16), _tiling(DOWN, 128, 16)
         return _tiling(32, 32, 16), _tiling(32, 128, 8)
 
     def tile_grid(self, tiles: int, work: int) -> Grid:
