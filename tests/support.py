@@ -20,6 +20,20 @@ EXAMPLES = ROOT / "examples"
 WRONG, RIGHT = (ROOT / "tests" / "kernels" / name for name in ("wrong.py", "right.py"))
 COSTLY_GROUPS = "/classes/ or /widths/ or /long_rows/ or /wide_batch/"  # of the automatic ones
 
+# The layers of models have as many cases as all other operations together, and slower references. This leaves only
+# some of their groups, which reach every compiled program. test_installs.py runs them all.
+_LAYER_GROUPS = {
+    "attention/": "together or hidden_rows or widest or many_tiles or speculative or /heads/ or /fills/",
+    "conv2d": "together or /depthwise/ or /pointwise/ or /paths/ or /ties/",
+    "quantized_matmul/": "/tiles/ or one_weight or one_nan",
+    "scaled_matmul/": "/blocks/ or /codes/ or mixed_dtypes",
+    "rope/": "/partial/ or /far/",
+    "quantize_blocks/": "gaussian or /scales/",
+    "swiglu/": "/tails/",
+    "add_rms_norm/": "/tails/ or mixed_dtypes",
+}
+FEWER_LAYERS = " and ".join(f"(not {name} or {groups})" for name, groups in _LAYER_GROUPS.items())
+
 # A whole spec in a few lines, for tests of everything that isn't about one operation.
 SPEC = """\
 format: 1

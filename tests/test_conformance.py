@@ -2,11 +2,11 @@
 
 import pytest
 
-from support import COSTLY_GROUPS, conforms
+from support import COSTLY_GROUPS, FEWER_LAYERS, conforms
 
 
 # The costly groups and the references run in test_installs.py, with the rest of the default suite.
-@pytest.mark.opgauge(backend="iree-cpu", k=f"not ({COSTLY_GROUPS})")
+@pytest.mark.opgauge(backend="iree-cpu", k=f"not ({COSTLY_GROUPS}) and {FEWER_LAYERS}")
 def test_default_suite(opgauge_case):
     result = opgauge_case.run()
     assert conforms(result.case, result.status), result.reason

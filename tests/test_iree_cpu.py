@@ -30,7 +30,7 @@ SIGMOID = {
 def assert_conforms(backend, name, *inputs, **attributes):
     op, result = operations()[name], opgauge.kernel(backend, name)(*inputs, **attributes)
     outputs = result if isinstance(result, tuple) else [result]
-    assert OutputJudge(op, inputs, op.complete(attributes), {}).judge(outputs).fault is None
+    assert OutputJudge(op, inputs, op.complete(attributes, inputs), {}).judge(outputs).fault is None
 
 
 @pytest.mark.parametrize("backend", ["numpy", "iree-cpu"])

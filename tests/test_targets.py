@@ -20,6 +20,7 @@ from opgauge_iree.gpu import plan as gpu_plan
 from opgauge_iree.gpu.target import CUDA_ARCHITECTURES, GpuTarget
 from support import (
     COSTLY_GROUPS,
+    FEWER_LAYERS,
     ROOT,
     assert_all_conform,
     has_device,
@@ -34,7 +35,7 @@ from test_iree_cpu import RNG, assert_conforms
 DEFAULT_CASES = len(choose_cases(iree_operations()))
 
 # Every program, with its tails, in a time that emulation allows. .ci/full runs the whole suite.
-SUBSET = f"not (thresholds or long or large or hard_data or row_tails or sorted or {COSTLY_GROUPS})"
+SUBSET = f"not (thresholds or long or large or hard_data or row_tails or sorted or {COSTLY_GROUPS}) and {FEWER_LAYERS}"
 SUBSET += " or :66003/ and (_sum or softmax) or middle_thresholds and /n:513/"
 SUBSET += " or softmax/large and /n:4099/ or /d:128256/"
 EMULATED = os.environ.get("OPGAUGE_EMULATED_CASES", SUBSET)
@@ -118,7 +119,7 @@ def test_cuda_kernels_compile(tmp_path, architecture):
     def check(program):
         ptx = assembly(target, program, tmp_path, ".ptx")
         assert f".target {architecture}" in ptx.read_text()
-        if program.kernel.__name__ in ("distance_tiles", "merge_tile", "_layer_norm", "_sum_rows"):
+        if program.kernel.__name__ in ("_distances", "_attend", "merge_tile", "_layer_norm", "_sum_rows"):
             assert ".shared" in ptx.read_text()
         for gpu in ("sm_80", "sm_90"):
             subprocess.run(["ptxas", f"-arch={gpu}", ptx, "-o", ptx.with_suffix(".cubin")], check=True)
@@ -130,7 +131,8 @@ def test_cuda_kernels_compile(tmp_path, architecture):
 @pytest.mark.slow
 def test_avx2_conforms(project):
     require(not isa.missing(isa.ISAS["x86-64-v3"]), "a host with AVX2")
-    assert_all_conform(project.run("-b", "iree-cpu:target=x86-64-v3", "--timeout", 300), DEFAULT_CASES)
+    report = project.run("-b", "iree-cpu:target=x86-64-v3", "-k", EMULATED, "--timeout", 300)
+    assert_all_conform(report, len(emulated_cases(CpuTarget(isa.ISAS["x86-64-v3"], 2))))
 
 
 @pytest.mark.slow

@@ -167,6 +167,14 @@ class CpuTask(Task):
         self._is_compact = False
         self.lanes = usual
 
+    def look_up(self, table: Sequence[int], index: Value) -> Value:
+        if "AVX2" in self.isa.features:
+            return intrinsic("x86.avx2.pshuf.b", constant([*table, *table], "i8"), index)
+        if "SSSE3" in self.isa.features or self.isa.architecture == "aarch64":
+            name = "aarch64.neon.tbl1" if self.isa.architecture == "aarch64" else "x86.ssse3.pshuf.b.128"
+            return concatenate([intrinsic(name, constant(table, "i8"), index.part(at, 16)) for at in (0, 16)])
+        return super().look_up(table, index.to("i32")).to("i8")
+
     def multiply_pairs(self, words: Value, others: Buffer) -> Value:
         return pair_products(self.isa, words, memory.load(others, words.lanes))
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from opgauge_iree.ir.formats import FLOAT8, NARROW_FLOATS, Formats
+from opgauge_iree.ir.tables import look_up_in_words
 from opgauge_iree.ir.values import INDEX, Operand, Value, as_value, bits_of, ceil_div, minimum, select
 
 _STORED_AS = {"float64": "f64", "float32": "f32", "float16": "i16", "bfloat16": "i16", **dict.fromkeys(FLOAT8, "i8")}
@@ -182,6 +183,10 @@ class Task(ABC):
     @abstractmethod
     def anywhere(self, condition: Value) -> Value:
         """Whether it holds in any lane that works in step with this one, so that all can take a branch together."""
+
+    def look_up(self, table: Sequence[int], index: Value) -> Value:
+        """In a table of 16 signed bytes. `index` is a CPU's vector of 32 bytes, or a GPU thread's 32-bit integer."""
+        return look_up_in_words(table, index)
 
     def multiply_pairs(self, words: Value, others: Buffer) -> Value:
         """Each word holds two signed 16-bit integers. Gives the sum of their products with those of another word."""

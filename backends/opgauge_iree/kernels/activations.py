@@ -59,7 +59,7 @@ def _map(task: Task, x: Buffer, y: Buffer, rows: Value, n: Value, *, function: s
         strip.store(y, _FUNCTIONS[function](task, strip.load(x)))
 
 
-def _tanh(task: Task, x: Value) -> Value:
+def rational_tanh(task: Task, x: Value) -> Value:
     square = at_most(x * x, 11**2)  # where the fit has passed 1, and from there the result only grows
     ratio = polynomial(square, [c / _TANH_UNDER[-1] for c in _TANH_OVER]) / monic(square, _TANH_UNDER)
     return at_most(at_least(x * ratio, -1), 1)
@@ -103,7 +103,7 @@ def _gelu_by_erfc(task: Task, x: Value) -> Value:
 
 _FUNCTIONS: dict[str, Callable[[Task, Value], Value]] = {
     "exp": exponential.exp,
-    "tanh": _tanh,
+    "tanh": rational_tanh,
     "sigmoid": _sigmoid,
     "silu": _silu,
     "gelu_by_erfc": _gelu_by_erfc,

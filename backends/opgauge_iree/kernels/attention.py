@@ -170,20 +170,20 @@ def _reciprocal(total: Value) -> Value:
 
 
 def _join_splits(task: Task, splits: Splits, y: Buffer, e: Value) -> None:
+    def weight(split: Value, query: Value, largest: Value) -> Value:
+        shrunk = exp_minus(task, _origin(largest) - task.read(splits.largest(split, query)))
+        return task.read(splits.total(split, query)) * shrunk
+
     for query in task.items(splits.queries):
         largest = Variable(constant(-math.inf, "f32"))
         for split in loop(0, splits.count):
             largest.set(maximum(task.read(splits.largest(split, query)), largest))
-
-        def weight(split: Value, query: Value = query, origin: Value = _origin(largest)) -> Value:  # noqa: B008
-            shrunk = exp_minus(task, origin - task.read(splits.largest(split, query)))
-            return task.read(splits.total(split, query)) * shrunk
-
         total = Variable(constant(0, "f32"))
         for split in loop(0, splits.count):
-            total += weight(split)
+            total += weight(split, query, largest)
         for strip in task.strips(e):
             mean = Variable(task.varying(0))
             for split in loop(0, splits.count):
-                mean += weight(split) * _reciprocal(total) * strip.load(splits.mean(split, query, e))
+                share = weight(split, query, largest) * _reciprocal(total)
+                mean += share * strip.load(splits.mean(split, query, e))
             strip.store(y + query * e, mean)

@@ -8,7 +8,7 @@ from opgauge_iree.ir.control import Variable, when
 from opgauge_iree.ir.task import Buffer, Task
 from opgauge_iree.ir.tile import Matrix, Row, Span, Tile, TileSize, up_to
 from opgauge_iree.ir.values import INDEX, Value, ceil_div, maximum, minimum, select
-from opgauge_iree.kernels.activations import _tanh
+from opgauge_iree.kernels.activations import rational_tanh
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class Rule:
         is_capped = self.softcap.differs(0)
         with when(is_capped):
             for strip in tile.strips():
-                tile[row, strip] = _tanh(task, tile[row, strip] * (self.scale / self.softcap))
+                tile[row, strip] = rational_tanh(task, tile[row, strip] * (self.scale / self.softcap))
         factor = select(is_capped, self.softcap, self.scale)
         visible = self.visible(group, row.number)
         first = visible.start.to("i32")

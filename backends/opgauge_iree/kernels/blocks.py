@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from opgauge import BLOCK_FORMATS
 from opgauge_iree.ir.runs import RUN, Run, runs
-from opgauge_iree.ir.tables import look_up
 from opgauge_iree.ir.task import Buffer, Task
 from opgauge_iree.ir.values import INDEX, Value, as_value, maximum, select
 from opgauge_iree.plan import Plan, Slot
@@ -110,7 +109,7 @@ def _mxfp4(run: Run, block: _Block, part: Value) -> Weights:
     exponent = block.byte("scale")
     normal = select(exponent.equals(255), math.nan, ((maximum(exponent, 2) - 1) << 23).bitcast("f32"))
     rest = ((127 - maximum(2 - exponent, 0)) << 23).bitcast("f32")
-    codes = look_up(run.task, _DOUBLED_FLOAT4, run.nibbles(block["codes"], 16))
+    codes = run.task.look_up(_DOUBLED_FLOAT4, run.nibbles(block["codes"], 16))
     return Weights(run, codes, [normal * rest], factors=(rest, normal))
 
 
@@ -121,7 +120,7 @@ def _nvfp4(run: Run, block: _Block, part: Value) -> Weights:
         shifted = select(bits.equals(0x7F), 0, bits << 7)
         return block.start.formats.widen(shifted.to("i16"), "float16") * (2.0**8 / 2)
 
-    codes = look_up(run.task, _DOUBLED_FLOAT4, run.nibbles(block["codes"] + part * 16, 8))
+    codes = run.task.look_up(_DOUBLED_FLOAT4, run.nibbles(block["codes"] + part * 16, 8))
     return Weights(run, codes, run.for_halves(scale))
 
 

@@ -1,5 +1,6 @@
 """What all products and distances share: operands with strides, the walk over tiles, and the stores."""
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -115,16 +116,17 @@ class Dot:
 
     def _mend(self, row: Row, out: Buffer) -> None:
         """Measure again those of a row's results that aren't finite."""
-        tile = self.tile
-        for column in tile.each_column():
-            with when(~is_finite(first := tile.element(out, column))):
+        for column in self.tile.each_column():
+            with when(~is_finite(first := self.tile.element(out, column))):
+                components = functools.partial(self._components, row.number, column)
+                again = self._biased(
+                    row, remeasured(self.task, self.metric, components, self.depth, self.tile.metric.p)
+                )
+                self.tile.write(out + column, select(again.equals(again), again, first))
 
-                def components(k: Value, column: Value = column) -> tuple[Value, Value]:
-                    other = Variable(constant(0, "f32"))
-                    for is_transposed in branches(self.b.is_transposed):
-                        line, position = (column, k) if is_transposed else (k, column)
-                        other.set(tile.element(self.b.line(line), position, self.b.run))
-                    return tile.element(self.a.line(row.number), k), other.get()
-
-                again = self._biased(row, remeasured(self.task, self.metric, components, self.depth, tile.metric.p))
-                tile.write(out + column, select(again.equals(again), again, first))
+    def _components(self, row: Value, column: Value, k: Value) -> tuple[Value, Value]:
+        right = Variable(constant(0, "f32"))
+        for is_transposed in branches(self.b.is_transposed):
+            line, position = (column, k) if is_transposed else (k, column)
+            right.set(self.tile.element(self.b.line(line), position, self.b.run))
+        return self.tile.element(self.a.line(row), k), right.get()

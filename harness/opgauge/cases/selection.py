@@ -64,8 +64,10 @@ def keyword_filter(text: str) -> Callable[[str], bool]:
         words[name := f"w{len(words)}"] = match[0].lower()
         return name
 
+    formula = re.sub(r"[^\s()]+", placeholder, text).strip() or "true"
     try:
-        condition = Expression(re.sub(r"[^\s()]+", placeholder, text).strip() or "true", Place("-k", 1))
+        # A spec's limit would refuse a list of some forty words, and these have no arithmetic that could take long.
+        condition = Expression(formula, Place("-k", 1), limit=len(formula))
     except SetupError:
         raise SetupError(f"-k {text!r}: expected words joined by 'and', 'or' and 'not'") from None
     return lambda id: bool(condition({name: word in id.lower() for name, word in words.items()}))

@@ -90,11 +90,11 @@ _COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
 class Expression:
     """Numbers, names, quoted words, arithmetic, comparisons, `and`, `or`, `not`, and a few functions."""
 
-    def __init__(self, text: str, place: Place) -> None:
+    def __init__(self, text: str, place: Place, limit: int = MAX_LENGTH) -> None:
         self.text, self.place = " ".join(text.split()), place
         self.names: list[str] = []
-        if len(self.text) > MAX_LENGTH:
-            raise place.error(f"the expression is longer than the limit of {MAX_LENGTH} characters")
+        if len(self.text) > limit:
+            raise place.error(f"the expression is longer than the limit of {limit} characters")
         try:
             with warnings.catch_warnings(action="error", category=SyntaxWarning):  # which makes `1if` a SyntaxError
                 self._evaluate = self._compile(ast.parse(self.text, mode="eval").body)
