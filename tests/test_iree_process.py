@@ -70,13 +70,16 @@ def test_signals_that_raise_or_call_the_same_kernel():
             assert (exp(x) == 1).all()
             raise KeyboardInterrupt
 
+        def call_forever():  # In Python 3.14, a signal at a loop's jump back can miss a `try` in the same frame.
+            while True:
+                assert exp(x)[-1] == 1
+
         signal.signal(signal.SIGALRM, interrupt)
         exp(x)
         for delay in np.random.default_rng(0).uniform(1e-5, 1e-3, 200):
             try:
                 signal.setitimer(signal.ITIMER_REAL, delay)
-                while True:
-                    assert exp(x)[-1] == 1
+                call_forever()
             except KeyboardInterrupt:
                 pass
     """)

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 _API_VERSION = 11030  # the first with cuGetProcAddress, and the one that IREE asks for
+_CLOSE_ON_EXEC = 1
 
 
 @functools.cache
@@ -26,7 +27,8 @@ def load_under_alias(name: str, alias: str) -> ctypes.CDLL:
     library's dependencies. So this loads an empty library that is named `alias` and depends on `name`.
     """
     # The file stays open: the loader knows it by its path, which another file would get once it was closed.
-    file = os.memfd_create(alias)
+    # Portable builds of Python have no `os.memfd_create`, so this is the C library's.
+    file = ctypes.CDLL(None).memfd_create(alias.encode(), _CLOSE_ON_EXEC)
     os.write(file, _empty_library(alias, needs=name))
     try:
         return ctypes.CDLL(f"/proc/self/fd/{file}")
