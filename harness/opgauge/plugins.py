@@ -183,10 +183,15 @@ class NamedSource:
         return backend
 
 
+def split_options(text: str) -> tuple[str, str]:
+    """A backend's name or file, and the text of its options."""
+    split = None if Path(text).is_file() else re.fullmatch(r"(.*?):(\w+=.*)", text)
+    return (split[1], split[2]) if split else (text, "")
+
+
 def find_backend(text: str, plugins: Sequence[Plugin]) -> NamedSource:
     """`NAME` or `FILE`, with `:key=value,...` after it for options."""
-    split = None if Path(text).is_file() else re.fullmatch(r"(.*?):(\w+=.*)", text)
-    name, rest = split.groups() if split else (text, "")
+    name, rest = split_options(text)
     rest = re.sub(r"(?<![^,])precision=\w+(,\w+(?=,|$))+", lambda levels: levels[0].replace(",", "+"), rest)
     options = tuple(sorted((key, value) for key, _, value in (o.partition("=") for o in rest.split(",") if o)))
     for plugin in plugins:

@@ -1,9 +1,12 @@
 """Options that several commands share."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+
+from opgauge.errors import SetupError
 
 
 def _option(*names: str, help: str, metavar: str) -> Any:
@@ -30,9 +33,27 @@ Send = Annotated[
 ]
 Expected = Annotated[list[Path] | None, _option("--expected", metavar="FILE", help="Known failures. Repeatable.")]
 Tolerances = Annotated[Path | None, _option("--tolerances", metavar="FILE", help="Override the specs' tolerances.")]
+Sanitize = Annotated[
+    str | None,
+    _option("--sanitize", metavar="address", help="Find a C kernel's bad access with AddressSanitizer."),
+]
 Json = Annotated[Path | None, _option("--json", metavar="FILE", help="Write the results as JSON.")]
 Junit = Annotated[Path | None, _option("--junit", metavar="FILE", help="Write the results as JUnit XML.")]
 Html = Annotated[Path | None, _option("--html", metavar="FILE", help="Write the results as one HTML page.")]
+
+
+def sanitized(backends: Sequence[str], sanitizer: str | None) -> Sequence[str]:
+    """`--sanitize` is short for an option of each backend. So results name it, and a replay keeps it."""
+    if sanitizer is None:
+        return backends
+    from opgauge.adapters.c.mapping import MAPPING_SUFFIXES
+    from opgauge.plugins import split_options
+
+    named = [split_options(backend) for backend in backends]
+    if not named or not all(name.lower().endswith(MAPPING_SUFFIXES) for name, _ in named):
+        raise SetupError("--sanitize needs a C mapping as every --backend")
+    kept = [(name, [o for o in rest.split(",") if o and not o.startswith("sanitize=")]) for name, rest in named]
+    return [f"{name}:{','.join([*others, f'sanitize={sanitizer}'])}" for name, others in kept]
 
 
 def output(name: str, help: str) -> Any:

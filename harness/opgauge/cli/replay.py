@@ -19,6 +19,8 @@ def replay(
     in_process: Annotated[
         bool, typer.Option("--in-process", help="Call the kernel in this process, for a debugger.")
     ] = False,
+    gdb: Annotated[bool, typer.Option("--gdb", help="Then stop a C kernel in gdb, at the line at fault.")] = False,
+    sanitize: options.Sanitize = None,
     timeout: options.Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Run a saved failure again."""
@@ -27,6 +29,7 @@ def replay(
     from opgauge.backend import contract_for
     from opgauge.isolation.backend import IsolatedBackend
     from opgauge.isolation.caller import KernelCaller
+    from opgauge.isolation.debugger import Debugger
     from opgauge.report.terminal import say
     from opgauge.run.catalog import Catalog
     from opgauge.run.replay import load
@@ -39,7 +42,9 @@ def replay(
     judge, op, data = saved.judge, saved.judge.op, saved.judge.data
     if not (backend or saved.backend):
         raise SetupError(f"{file} comes from a function in memory; name a kernel file with --backend")
-    [(source, found)] = catalog.backends([backend or saved.backend], [op], timeout=timeout).items()
+    named = options.sanitized([backend or saved.backend], sanitize)
+    [(source, found)] = catalog.backends(named, [op], timeout=timeout).items()
+    debugger = Debugger(source) if gdb else None
     if not found.ops:
         raise SetupError(f"the backend {source.label} has no {op.name}")
     try:
@@ -64,6 +69,8 @@ def replay(
     verdict = judge.verdict(seen, contract)
     for fault in verdict.faults:
         say(("FAIL", "bold red"), f"  {fault.kind}: {fault.reason}")
+    if debugger:
+        debugger.run(op, judge.record(contract), verdict.faults)
     if verdict.faults:
         raise typer.Exit(1)
     if verdict.is_inconclusive:

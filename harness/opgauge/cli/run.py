@@ -34,6 +34,7 @@ def run(
     ] = None,
     tolerances: options.Tolerances = None,
     shrink: Annotated[float, typer.Option(metavar="SECONDS", min=0, help="Time to shrink each kind of failure.")] = 1,
+    sanitize: options.Sanitize = None,
     json: options.Json = None,
     junit: options.Junit = None,
     html: options.Html = None,
@@ -62,7 +63,7 @@ def run(
     )
     known += [write_expected] if write_expected and kept else []
     request = Request(
-        backends=backend or (),
+        backends=options.sanitized(backend or (), sanitize),
         ops=op or (),
         keyword=keyword,
         dtypes=dtype or (),

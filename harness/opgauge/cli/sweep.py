@@ -35,6 +35,7 @@ def sweep(
     send: options.Send = None,
     expected: options.Expected = None,
     tolerances: options.Tolerances = None,
+    sanitize: options.Sanitize = None,
     json: options.Json = None,
 ) -> None:
     """Judge elementwise kernels on every input. Each float32 sweep takes minutes."""
@@ -53,7 +54,7 @@ def sweep(
 
     attributes = dict(map(_setting, settings or ()))
     request = Request(
-        backends=backend or (),
+        backends=options.sanitized(backend or (), sanitize),
         ops=op or (),
         keyword=keyword,
         dtypes=dtype or (),

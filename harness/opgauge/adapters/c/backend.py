@@ -7,17 +7,18 @@ from typing import Any
 
 import numpy as np
 
+from opgauge.adapters.c import sanitizer
 from opgauge.adapters.c.build import Toolchain
 from opgauge.adapters.c.calls import Allocate, Invocation, KernelFault, Program, bind
 from opgauge.adapters.c.code import check_symbols
-from opgauge.adapters.c.driver import DriverProgram
+from opgauge.adapters.c.driver import BuiltDriver, RunningDriver
 from opgauge.adapters.c.entries import Entry
 from opgauge.adapters.c.in_process import InProcessProgram, Library
 from opgauge.adapters.c.mapping import MappingFile
 from opgauge.backend import Backend, Kernel
 from opgauge.contract import Contract
 from opgauge.dtypes import Array, DType
-from opgauge.errors import SetupError
+from opgauge.errors import SetupError, unknown
 from opgauge.faults import Fault
 from opgauge.spec.document import Place
 from opgauge.spec.model import Attributes, Inputs, Operation
@@ -26,12 +27,16 @@ SCRATCH_ALIGNMENT = 16  # as `malloc` gives
 
 
 class CBackend(Backend):
-    def __init__(self, mapping: MappingFile) -> None:
+    def __init__(self, mapping: MappingFile, sanitize: bool = False, driver: type[BuiltDriver] | None = None) -> None:
+        """A sanitizer must be there from the start of a process, so it needs a driver, as a runner does."""
         self.name = mapping.name
         self.mapping = mapping
         self.on_host = not mapping.runner
-        self._toolchain = Toolchain(mapping)
-        self._library = None if mapping.runner else Library(self._toolchain)  # if it is loaded into this process
+        if sanitize:
+            sanitizer.require_instrumented(mapping)
+        self._toolchain = Toolchain(mapping, sanitizer.FLAGS if sanitize else ())
+        self._driver = driver or RunningDriver
+        self._library = None if mapping.runner or sanitize or driver else Library(self._toolchain)  # in this process
         self._programs: dict[str, Program] = {}
 
     def device(self) -> str:
@@ -46,20 +51,20 @@ class CBackend(Backend):
         return bool(entries)
 
     def contract(self, op: Operation) -> Sequence[Contract]:
-        self._program(op)  # now, so that building it doesn't count against the time that a call may take
+        self.program(op)  # now, so that building it doesn't count against the time that a call may take
         return [entry.contract for entry in self.mapping.entries(op)]
 
     def kernel_names(self) -> Mapping[str, Place | None]:
         return {name: node.place for name, node in self.mapping.kernels.items()}
 
     def prepare(self, op: Operation, dtypes: Mapping[str, DType], attributes: Attributes) -> Kernel:
-        return CKernel(op, self.mapping.entries(op), self._program(op), attributes)
+        return CKernel(op, self.mapping.entries(op), self.program(op), attributes)
 
-    def _program(self, op: Operation) -> Program:
+    def program(self, op: Operation) -> Program:
         if op.name not in self._programs:
             entries = self.mapping.entries(op)
             self._programs[op.name] = (
-                InProcessProgram(self._library, entries) if self._library else DriverProgram(self._toolchain, entries)
+                InProcessProgram(self._library, entries) if self._library else self._driver(self._toolchain, entries)
             )
         return self._programs[op.name]
 
@@ -110,6 +115,8 @@ def _raise(fault: Fault) -> None:
 
 
 def load_mapping(path: Path, options: Mapping[str, str]) -> Backend:
-    if options:
-        raise SetupError("a C mapping takes no options")
-    return CBackend(MappingFile(path))
+    for key in options.keys() - {"sanitize"}:
+        raise SetupError(unknown("option of a C mapping", key, ["sanitize", "precision"]))
+    if options.get("sanitize", "address") != "address":
+        raise SetupError(unknown("sanitizer", options["sanitize"], ["address"]))
+    return CBackend(MappingFile(path), sanitize="sanitize" in options)

@@ -23,6 +23,8 @@ from opgauge.adapters.c.mapping import MappingFile
 from opgauge.errors import SetupError
 from opgauge.files import write_atomically
 
+# What our own code is called. As there is no such file, debuggers and reports pass over it on the way to the user's.
+GENERATED_FILE = "opgauge-generated.c"
 _SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "PATH")
 _SHOWN_LINES = 20  # of a compiler's complaint
 
@@ -70,7 +72,7 @@ class Toolchain:
         source = cache_folder() / f"{digest(text.encode())}.c"
         with locked(source.name):
             if not source.exists():
-                write_atomically(source, text)
+                write_atomically(source, f'#line 1 "{GENERATED_FILE}"\n{text}')
         flags = ["-w", "-fno-fast-math", "-fvisibility=default", f"-I{HEADER.parent}"]
         return self._make("compile the code that calls the kernels", [*flags, "-c", str(source)], ".o")
 

@@ -24,7 +24,7 @@
 
 #include "opgauge_call.h"
 
-enum { DONE, ENDED, NO_MEMORY };   /* the kinds of reply */
+enum { DONE, ENDED, NO_MEMORY, REPORT }; /* the kinds of reply */
 enum { CLOSED, READ_ONLY, OPEN };  /* how the pages beside an arena are protected */
 enum { FENCE = 1 << 16 };          /* the bytes of those pages, on each side */
 enum { MOST_OPERANDS = 256 };
@@ -165,6 +165,59 @@ static int64_t nanoseconds(void) {
     return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
 }
 
+#ifdef OPGAUGE_SANITIZE
+#include <sanitizer/asan_interface.h>
+
+static int watched; /* how many buffers the sanitizer is guarding */
+
+/* sanitizer.py knows this exit status, and this format of a stack frame. */
+const char *__asan_default_options(void) {
+    return "detect_leaks=0:exitcode=86:halt_on_error=0:suppress_equal_pcs=0:stack_trace_format='    #%n %f at %L'";
+}
+
+/* To the sanitizer, an arena is all one good block. Tell it that only the array is. */
+static void watch(int count) {
+    for (int i = 0; i < count; i++) {
+        ASAN_POISON_MEMORY_REGION(arenas[i].start - FENCE, arenas[i].size + 2 * FENCE);
+        ASAN_UNPOISON_MEMORY_REGION(arenas[i].start + buffers[i].array_start, buffers[i].array_size);
+    }
+    watched = count;
+}
+
+static void stop_watching(void) {
+    for (int i = 0; i < watched; i++) ASAN_UNPOISON_MEMORY_REGION(arenas[i].start - FENCE, arenas[i].size + 2 * FENCE);
+    watched = 0;
+}
+
+/* After a bad read beside an array, the kernel goes on unwatched, or a loop would make a million reports. After
+   anything else, this process can't be trusted. */
+static void on_sanitizer_report(const char *text) {
+    char *address = (char *)__asan_get_report_address();
+    int count = watched, at = -1, is_write = __asan_get_report_access_type();
+    for (int i = 0; i < count; i++)
+        if (address >= arenas[i].start - FENCE && address < arenas[i].start + arenas[i].size + FENCE) at = i;
+    int64_t access[] = {at, at >= 0 && address < arenas[at].start + buffers[at].array_start,
+                        (int64_t)__asan_get_report_access_size(), is_write};
+    begin_reply(REPORT);
+    send_bytes(access, sizeof access);
+    send_text(text);
+    end_reply();
+    if (at < 0 || is_write) _exit(86);
+    stop_watching();
+    for (int i = 0; i < count; i++) protect(&arenas[i], READ_ONLY);
+}
+
+/* Reports go to opgauge as messages, unless a person is watching. */
+static void start_sanitizer(bool is_quiet) {
+    __asan_set_error_report_callback(on_sanitizer_report);
+    if (is_quiet) __sanitizer_set_report_fd((void *)(intptr_t)open("/dev/null", O_WRONLY));
+}
+#else
+static void watch(int count) {}
+static void stop_watching(void) {}
+static void start_sanitizer(bool is_quiet) {}
+#endif
+
 static void perform(const struct request *request, const struct opgauge_value *values) {
     const struct opgauge_entry *entry = &opgauge_entries[request->entry];
     struct opgauge_call call = {values, (size_t)request->count, NULL, 0, 0, 0};
@@ -172,6 +225,7 @@ static void perform(const struct request *request, const struct opgauge_value *v
     fegetenv(&environment);
     int mode_before = floating_point_mode();
 
+    watch(request->buffers);
     *is_between_messages = 1;
     entry->create(&call);
     int64_t started = nanoseconds();
@@ -180,6 +234,7 @@ static void perform(const struct request *request, const struct opgauge_value *v
     entry->destroy(&call);
     fflush(stdout);
     *is_between_messages = 0;
+    stop_watching();
 
     int mode_after = floating_point_mode();
     if (!request->is_init) fesetenv(&environment); /* A library may choose its mode once, but a kernel may not. */
@@ -191,8 +246,9 @@ static void perform(const struct request *request, const struct opgauge_value *v
     end_reply();
 }
 
-static void serve(void) {
+static void serve(bool is_debugged) {
     static struct opgauge_value values[MOST_OPERANDS];
+    start_sanitizer(!is_debugged);
     for (;;) {
         struct request request;
         receive(&request, sizeof request);
@@ -235,7 +291,7 @@ static void supervise(void) {
         *is_between_messages = 0;
         pid_t child = pipe2(lifeline, O_CLOEXEC) ? -1 : fork();
         if (child < 0) fail("can't start a process");
-        if (child == 0) serve();
+        if (child == 0) serve(false);
         close(lifeline[1]);
         struct pollfd ends[] = {{lifeline[0], POLLIN, 0}, {requests, POLLRDHUP, 0}};
         while (poll(ends, 2, -1) < 0 && errno == EINTR) {}
@@ -259,16 +315,22 @@ static void greet(void) {
     send_word(8 * sizeof(void *));
 }
 
-int main(void) {
+/* A debugger starts it with a file of requests. Then it stays one process, and nobody reads its replies. */
+int main(int argc, char **argv) {
     struct rlimit no_core_files = {0, 0};
     setrlimit(RLIMIT_CORE, &no_core_files);
+    is_between_messages = (int *)mmap(NULL, sizeof(int), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (is_between_messages == MAP_FAILED) fail("there is no memory");
+    if (argc > 1) {
+        requests = open(argv[1], O_RDONLY);
+        replies = open("/dev/null", O_WRONLY);
+        serve(true);
+    }
     /* What a kernel prints or reads must not get mixed up with the messages. */
     requests = fcntl(0, F_DUPFD_CLOEXEC, 3);
     replies = fcntl(1, F_DUPFD_CLOEXEC, 3);
     dup2(open("/dev/null", O_RDONLY), 0);
     dup2(2, 1);
-    is_between_messages = (int *)mmap(NULL, sizeof(int), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (is_between_messages == MAP_FAILED) fail("there is no memory");
     greet();
     supervise();
     _exit(0);

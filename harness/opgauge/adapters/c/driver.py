@@ -1,13 +1,15 @@
 """Calls C kernels through driver.c: in a process of their own, which may be on another machine."""
 
 import contextlib
+import ctypes
 import struct
+import sys
 import threading
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
-from opgauge.adapters.c import binaries, runner
+from opgauge.adapters.c import binaries, runner, sanitizer
 from opgauge.adapters.c.build import Toolchain
 from opgauge.adapters.c.calls import BoundCall, Invocation, KernelLost, Program, bind_entry
 from opgauge.adapters.c.code import library_arguments
@@ -19,7 +21,7 @@ from opgauge.errors import SetupError
 from opgauge.faults import Fault, changed_mode, mode_words
 
 SOURCE = Path(__file__).with_name("driver.c")
-_DONE, _ENDED, _NO_MEMORY = range(3)  # the kinds of reply
+_DONE, _ENDED, _NO_MEMORY, _REPORT = range(4)  # the kinds of reply
 
 
 def build_driver(toolchain: Toolchain, entries: Sequence[Entry]) -> Path:
@@ -38,15 +40,11 @@ def build_driver(toolchain: Toolchain, entries: Sequence[Entry]) -> Path:
     return runner.package(driver, library if library and not binaries.is_archive(library) else None)
 
 
-class DriverProgram(Program):
+class BuiltDriver(Program):
     def __init__(self, toolchain: Toolchain, entries: Sequence[Entry]) -> None:
         self.mapping = toolchain.mapping
         self.entries = [*entries, *self.mapping.init]
         self.folder = build_driver(toolchain, self.entries)
-        self._connection: Connection | None = None
-        self._is_initialized = False
-        self._turn = threading.Lock()
-        self._ready()
 
     def invocation(self, call: BoundCall) -> Invocation:
         return _DriverInvocation(self, Request(self.entries.index(call.entry), call))
@@ -57,6 +55,33 @@ class DriverProgram(Program):
 
     def perform(self, request: Request, invocation: Invocation) -> None:
         """Make the call, and leave in `invocation` what was seen of it."""
+        raise NotImplementedError
+
+
+class Recorder(BuiltDriver):
+    """Makes no call, but keeps the requests for a driver that a debugger will start on this machine."""
+
+    word_bits = 8 * ctypes.sizeof(ctypes.c_void_p)
+
+    def __init__(self, toolchain: Toolchain, entries: Sequence[Entry]) -> None:
+        super().__init__(toolchain, entries)
+        self.requests = b"".join(part for request in self.init_requests() for part in request.parts())
+        self.symbols: list[str] = []  # of the kernels that they call
+
+    def perform(self, request: Request, invocation: Invocation) -> None:
+        self.requests += b"".join(request.parts())
+        self.symbols = list(dict.fromkeys([*self.symbols, request.call.entry.run.symbol]))
+
+
+class RunningDriver(BuiltDriver):
+    def __init__(self, toolchain: Toolchain, entries: Sequence[Entry]) -> None:
+        super().__init__(toolchain, entries)
+        self._connection: Connection | None = None
+        self._is_initialized = False
+        self._turn = threading.Lock()
+        self._ready()
+
+    def perform(self, request: Request, invocation: Invocation) -> None:
         with self._turn:
             self._exchange(self._ready(), request, invocation)
 
@@ -94,9 +119,11 @@ class DriverProgram(Program):
             raise failure
 
     def _receive(self, connection: Connection, request: Request | None, invocation: Invocation) -> Exception | None:
-        """Read one reply. Gives what to raise for it."""
-        _expect_mark(connection)
-        [kind] = _words(connection, 1)
+        """Read one reply, and any reports of a sanitizer before it. Gives what to raise for it."""
+        while (kind := _kind_of_reply(connection)) == _REPORT and request:
+            report = _take_report(connection, request)
+            print(report.shown, end="", file=sys.stderr)
+            invocation.faults.append(report.fault(self.mapping.folder))
         if kind == _DONE and request:
             failure = _take_outcome(connection, request, invocation)
         elif kind == _NO_MEMORY:
@@ -107,7 +134,9 @@ class DriverProgram(Program):
             if not goes_on:
                 raise Disconnected(cause)
             self._is_initialized = False
-            failure = KernelLost(Fault("crash", cause))
+            # A report says more than that the sanitizer then ended the process.
+            is_explained = invocation.faults and cause == sanitizer.ENDING
+            failure = KernelLost(invocation.faults.pop() if is_explained else Fault("crash", cause))
         else:
             raise Disconnected("the driver's reply is damaged")
         _expect_mark(connection)
@@ -122,7 +151,7 @@ class DriverProgram(Program):
 class _DriverInvocation(Invocation):
     """The driver takes all the steps at once, so that a call costs one round trip. It times the kernel itself."""
 
-    def __init__(self, program: DriverProgram, request: Request) -> None:
+    def __init__(self, program: BuiltDriver, request: Request) -> None:
         super().__init__()
         self._program = program
         self._request = request
@@ -139,6 +168,19 @@ def _take_outcome(connection: Connection, request: Request, invocation: Invocati
     if mode_after != mode_before:
         invocation.faults.append(Fault("state", changed_mode(mode_words(mode_after >> bit & 1 for bit in range(4)))))
     return request.call.entry.functions[failed - 1].failure(status) if failed else None
+
+
+def _take_report(connection: Connection, request: Request) -> sanitizer.Report:
+    buffer, is_before, size, is_write, length = _words(connection, 5)
+    text = connection.receive(length).decode(errors="replace")
+    _expect_mark(connection)
+    array = request.buffers[buffer].name if buffer >= 0 else None
+    return sanitizer.Report(text, array, is_before=bool(is_before), access_bytes=size, is_write=bool(is_write))
+
+
+def _kind_of_reply(connection: Connection) -> int:
+    _expect_mark(connection)
+    return _words(connection, 1)[0]
 
 
 def _words(connection: Connection, count: int) -> tuple[int, ...]:
