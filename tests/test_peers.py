@@ -19,10 +19,10 @@ from support import operations, require, statuses
 
 # What the suite must go on seeing.
 FAULTS = {
-    "torch": ["leaky_relu_qu8/halves/channels:15/", "l2_normalize/extreme/"],
+    "torch": ["l2_normalize/extreme/"],
     "faiss": ["l2_normalize/one_nan/", "knn/extreme/"],
     "jax": ["layer_norm/offset/n:256/x.mean:10000/float32"],
-    "xnnpack": ["exp/one_nan/", "exp/ends/"],
+    "xnnpack": ["exp/ends/"],
     "ggml": [
         "quantized_matmul/one_nan/",
         "quantize_blocks/magnitudes/",
@@ -149,12 +149,9 @@ FINDINGS = [
     ("faiss", "l2_normalize", [f32(1, np.nan)], {"axis": 0}, 1, np.nan),
     ("faiss", "l2_normalize", [f32(3e20, 4e20)], {"axis": 0}, 0, 0.6),
     ("faiss", "pairwise_distance", [f32([1e-42, 1]), f32([0.5, 0.5])], {"metric": "jensen_shannon"}, -np.inf, 0.21576),
-    ("torch", "leaky_relu_qu8", [np.full((1, 1), 127, "u1")], leaky(), 76, 77),
     ("torch", "l2_normalize", [f32(3e20, 4e20)], {"axis": 0}, 0, 0.6),
-    ("xnnpack", "exp", [f32(np.nan)], {}, 0, np.nan),
     ("xnnpack", "exp", [f32(88.5)], {}, np.inf, 2.72309e38),
     ("jax", "layer_norm", [f32(9999, 10001), None, None], {}, -316.23, -1),
-    ("jax", "pairwise_distance", [f32([np.nan]), f32([1])], {"metric": "jensen_shannon"}, np.inf, np.nan),
     ("ggml", "quantized_matmul", [block(np.nan, *[1] * 31), q8_0(1)], {"format": "q8_0"}, None, np.nan),
     ("onnxruntime", "quantized_matmul", [block(np.nan, *[1] * 31), q8_0(1)], {"format": "q8_0"}, None, np.nan),
     (

@@ -23,10 +23,6 @@ failures:
     kinds: [wrong, inexact]
     ceiling: {relative_l2: 0.05}
     sometimes: true  # the seed must give such a row
-  - reason: scipy.special.rel_entr turns a NaN into infinity.
-    cases: pairwise_distance/one_nan/*/metric:jensen_shannon/*
-    kinds: [wrong]
-    ceiling: {relative_l2: 1e-6, wrong_share: 0.2}
   - reason: Squares are summed in float32 without rescaling, so they overflow or vanish.
     cases:
       - l2_normalize/extreme/*/data:overflowing/float32

@@ -1,11 +1,6 @@
 # Real faults only. Relative L2 leaves out what isn't finite, so its ceiling holds the rest of an output.
 format: 1
 failures:
-  - reason: The scalar tail of the quantized leaky ReLU adds the zero point before it rounds, so ties go the other way.
-    cases: leaky_relu_qu8/halves/*
-    kinds: [inexact]
-    ceiling: {relative_l2: 0.02}
-    sometimes: true  # the tail depends on the processor's vectors, and a further call's zero point on the seed
   - reason: GELU turns +∞ into NaN, and overflows from 2^127 on.
     cases:
       - gelu/whole_range/*/approximate:none/float32

@@ -1,13 +1,6 @@
 # Real faults only. Relative L2 leaves out what isn't finite, so its ceiling holds the rest of an output.
 format: 1
 failures:
-  - reason: exp turns NaN into 0.
-    cases:
-      - exp/one_nan/*/float32
-      - exp/whole_range/data:every_magnitude/float32
-      - exp/whole_range/data:specials/dims:591/float32
-    kinds: [wrong]
-    ceiling: {relative_l2: 1e-5, wrong_share: 0.12}
   - reason: exp overflows too early.
     cases: exp/ends/*/x.low:88/x.high:89/float32
     kinds: [wrong]
@@ -16,6 +9,7 @@ failures:
     cases:
       - exp/hard_data/data:row_scales/float32
       - exp/hard_data/data:wide/float32
+      - exp/whole_range/data:every_magnitude/float32
     kinds: [wrong]
     ceiling: {relative_l2: 1e-5, wrong_share: 0.03}
     sometimes: true  # the seed must give an input near 88.5
