@@ -73,12 +73,15 @@ def test_init_runs_again_after_a_crash(project):
 
 
 def test_lists_strings_and_gaps_reach_the_driver(project):
-    code = """void f(float *x, size_t gap, float *y, long *dims, const char *dtype) {
-                  for (long i = 0; i < dims[0]; i++) y[i] = strcmp(dtype, "float32") ? 0 : x[i * gap]; }"""
-    entry = {"symbol": "f", "arguments": ["x", "size_t x_stride", "y", "long[] dims", "string T"]}
+    code = """void f(float *x, size_t gap, float *y, long *dims, int rank, const char *dtype) {
+                  for (long i = 0; rank && i < dims[0]; i++)
+                      y[i] = strcmp(dtype, "float32") ? 0 : x[i * gap]; }"""
+    entry = {"symbol": "f", "arguments": ["x", "size_t x_stride", "y", "long[] dims", "int rank(dims)", "string T"]}
     column = X.reshape(4, 2)[:, :1]
     column.flags.writeable = False
-    np.testing.assert_array_equal(opgauge.kernel(write_mapping(project, code, entry, **HERE), "exp")(column), column)
+    copy = opgauge.kernel(write_mapping(project, code, entry, **HERE), "exp")
+    np.testing.assert_array_equal(copy(column), column)
+    assert copy(X[0, ...]).shape == ()  # whose list of sizes is empty
 
 
 # As ssh does, it prints a banner, joins its arguments into text for a shell, and starts in the board's home.

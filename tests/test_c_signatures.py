@@ -135,7 +135,7 @@ def test_a_changed_header_or_static_library_is_noticed(project):
     for change, value, total in [(set_header, 1, 11), (set_header, 2, 12), (set_library, 20, 22)]:
         change(value)
         assert opgauge.kernel(mapping, "exp")(X)[0] == total
-    assert project.path.resolve() / "my headers/a.h" in [*MappingFile(mapping).files()]
+    assert project.path / "my headers/a.h" in [*MappingFile(mapping).files()]
 
 
 def test_two_libraries_with_one_signature_stay_apart(project):

@@ -222,13 +222,13 @@ def outputs_of(
     outputs: dict[str, Array | None] = {}
     for name, wanted in out.items():
         item = returned.get(name, wanted if name in in_place else None)
-        outputs[name] = None if item is None and name in optional else _checked(name, item, wanted)
+        outputs[name] = None if item is None and name in optional else checked_output(name, item, wanted)
         if name in in_place and np.asarray(item).tobytes() != wanted.tobytes():
             raise BadOutputs(f"{name} was returned, but not written over its input as the contract says")
     return outputs
 
 
-def _checked(name: str, item: Any, wanted: Array) -> Array:
+def checked_output(name: str, item: Any, wanted: Array) -> Array:
     if not isinstance(item, np.ndarray | np.generic | float):
         raise BadOutputs(f"{name} is a {type(item).__name__}; expected a NumPy array")
     array = np.asarray(item)

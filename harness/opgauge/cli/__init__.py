@@ -9,7 +9,7 @@ import traceback
 
 import typer
 
-from opgauge.cli import audit, bench, check, compare, compile, history, listing, new, replay, report, run, sweep
+from opgauge.cli import audit, bench, check, compare, compile, export, history, listing, new, replay, report, run, sweep
 from opgauge.errors import SetupError
 
 _GRACE_SECONDS = 3
@@ -35,6 +35,8 @@ app.command("audit")(audit.audit)
 app.command("bench")(bench.bench)
 app.add_typer(history.app, name="history")
 app.command("compile")(compile.compile)
+app.command("export")(export.export)
+app.command("judge")(export.judge)
 app.command("new")(new.new)
 
 

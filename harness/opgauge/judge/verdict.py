@@ -99,6 +99,25 @@ class OutputJudge:
             return comparisons
         return [a if a.conforms else a.or_else(b) for a, b in zip(comparisons, as_zeros, strict=True)]
 
+    def widest_bounds(self, precision: Precision) -> dict[str, list[Bound]]:
+        """For each output, its bound after all the runs of its noise, and its bound if subnormal inputs are read as 0.
+
+        A spec's check can tie one output to another, so with one there are no bounds to give ahead of the outputs.
+        """
+        own = self.truth.at(precision)
+        if any(output.tolerance_in(own.call.scope).check for output in self.op.outputs):
+            return {}
+        found: dict[str, list[Bound]] = {output.name: [] for output in self.op.outputs}
+        for truth in filter(None, [own, own.flushed]):
+            for i, bound in enumerate(self._worst_cases(truth, truth.references)):
+                is_tightened = not (bound.has_worst_case and truth.is_known_without_sums)
+                if bound.constants.get("slack") and is_tightened and truth.noise:
+                    bound = bound.with_noise(_widest_reach(truth.noise, i, truth))
+                if added := _added_noise(bound, truth, precision):
+                    bound = bound.widened(_widest_reach(added, i, truth))
+                found[self.op.outputs[i].name].append(bound)
+        return found
+
     def _compare(self, truth: Truth, outputs: Outputs, precision: Precision) -> list[Comparison]:
         comparisons = []
         references = self._checked(truth, outputs, precision)
@@ -202,6 +221,14 @@ def _after_few_runs(worst_case: Comparison, output: int, truth: Truth, precision
             if found.conforms and found.with_gain_limit(reach.gain).conforms:
                 return found
     return None
+
+
+def _widest_reach(noise: Noise, output: int, truth: Truth) -> Array:
+    """The most that either of the two functions above would allow each element."""
+    early = [
+        pooled(noise.at(stage)[output].elements).reshape(-1) for stage in range(_STEADY_STAGE) if truth.is_ordinary
+    ]
+    return np.asarray(np.max([noise.at(len(STAGES) - 1)[output].elements.reshape(-1), *early], axis=0))
 
 
 def _needs_no_noise(worst_case: Comparison, truth: Truth) -> bool:

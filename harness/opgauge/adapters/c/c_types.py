@@ -1,6 +1,7 @@
 """The C types that a mapping can name, and a call's values in those types."""
 
 import ctypes
+import functools
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -47,6 +48,7 @@ def convert(type: str, given: Any, source: Expression, word_bits: int) -> Any:
     return converted
 
 
+@functools.cache
 def ctypes_type(type: str, word_bits: int) -> Any:
     return np.ctypeslib.as_ctypes_type(np.dtype(_NUMBERS[type].format(word=word_bits)))
 

@@ -1,5 +1,6 @@
 """A mapping: the YAML file that says where some C kernels are, how to build them, and how to call them."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -76,9 +77,14 @@ class MappingFile:
         """Its library, its sources, and the headers that those include from their own folder or one named by -I."""
         yield from filter(None, [self.library])
         searched = [self.folder / flag[2:] for flag in self.words("flags") if flag.startswith("-I")]
-        found = [path.resolve() for path in self.sources if path.is_file()]
+        found = [_plain(path) for path in self.sources if path.is_file()]
         for path in found:
             for name in re.findall(r'#\s*include\s*["<](.+?)[">]', path.read_text(errors="replace")):
-                headers = ((folder / name).resolve() for folder in (path.parent, *searched))
+                headers = (_plain(folder / name) for folder in (path.parent, *searched))
                 found += [header for header in headers if header.is_file() and header not in found][:1]
         yield from found
+
+
+def _plain(path: Path) -> Path:
+    """Without `..`. Links stay, since a cluster's workers get each file under the name by which it is wanted."""
+    return Path(os.path.normpath(path))
