@@ -164,10 +164,10 @@ def test_a_library_and_a_bundle_reach_the_workers(project, shared):
     subprocess.run(build, cwd=project.path / "c", check=True)
     chosen = "--op", "l2_normalize", "-k", "small_norms and float32"
     project.command("compile", "-b", "iree-cpu", "--op", "l2_normalize", "-o", "cpu.bundle")
-    report = project.run(
-        "-b", "c/right.yaml", "-b", "iree-cpu:bundle=cpu.bundle", *chosen, "--scheduler", shared.address
-    )
-    assert statuses(report) == {"pass": 4}
+    from_source = (project.path / "c/right.yaml").read_text()
+    project.write("c/built.yaml", from_source.replace("source: normalize.c", "library: libnormalize.so"))
+    backends = "-b", "c/right.yaml", "-b", "c/built.yaml", "-b", "iree-cpu:bundle=cpu.bundle"
+    assert statuses(project.run(*backends, *chosen, "--scheduler", shared.address)) == {"pass": 6}
 
 
 @pytest.mark.slow
