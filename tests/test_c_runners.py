@@ -151,6 +151,7 @@ def test_a_hung_kernel_ends_when_its_input_closes(project, board):
         ({"runner": ["sh", "-c", "echo no route >&2; exit 255"]}, "ended with status 255\nno route"),
         ({"runner": ["sh", "-c", '"$0" < /dev/null']}, "the driver didn't start"),
         ({"runner": ["sh", "-c", "\"$0\" | stdbuf -o0 tr '\\n' '\\r'"]}, "it changes the bytes"),
+        ({"runner": [sys.executable, "-c", "import pty, sys; pty.spawn(sys.argv[1])"]}, "must not use a terminal"),
         ({"runner": ["yes"]}, "it prints something other than the driver's answer"),
         ({**HERE, "copy": ["false", "{folder}"], "copied_to": "."}, "copy: false .* ended with status 1"),
         ({**HERE, "copy": ["cp"], "copied_to": "."}, "copy: write .{folder}., in quotes"),

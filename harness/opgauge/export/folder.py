@@ -46,7 +46,7 @@ def data_files(
         },
         "cases": listed,
     }
-    np.savez(content := io.BytesIO(), allow_pickle=False, **arrays)
+    np.savez(content := io.BytesIO(), **arrays)
     return export_id, {ARRAYS: content.getvalue(), INDEX: json.dumps(index, indent=1) + "\n"}
 
 

@@ -309,8 +309,8 @@ static void supervise(void) {
 static void greet(void) {
     char probe[256];
     if (isatty(requests) || isatty(replies)) fail("the runner must not use a terminal, which would change the data");
-    receive(probe, sizeof probe);
     send_bytes(MARK, 8);
+    receive(probe, sizeof probe);
     send_bytes(probe, sizeof probe);
     send_word(8 * sizeof(void *));
 }

@@ -67,7 +67,6 @@ class Connection:
         self._output.join(_ENDING_SECONDS)
 
     def _greet(self) -> int:
-        self.send([_PROBE])
         banner = b""
         while not banner.endswith(MARK):
             if len(banner) > _LONGEST_BANNER:
@@ -75,6 +74,7 @@ class Connection:
             if not (byte := self._replies.read(1)):
                 raise Disconnected(f"{self._ending()}\n{banner[-_KEPT_OUTPUT:].decode(errors='replace')}".strip())
             banner += byte
+        self.send([_PROBE])  # only now, since a terminal would take one of these bytes for Ctrl-C
         if self.receive(len(_PROBE)) != _PROBE:
             raise Disconnected("it changes the bytes that pass through it")
         if (word_bits := int.from_bytes(self.receive(8), "little")) not in (32, 64):
