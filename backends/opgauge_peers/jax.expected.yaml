@@ -8,6 +8,10 @@ failures:
     kinds: [wrong, inexact]
     ceiling: {relative_l2: 1000}
     sometimes: true  # 16-bit inputs may round to a row that is constant
+  - reason: The same one-pass variance cancels where the spread is one step of a 16-bit type.
+    cases: layer_norm/narrow_offset/float16
+    kinds: [wrong]
+    ceiling: {relative_l2: 100}
   - reason: The same one-pass variance loses 13 bits when the mean is 100 times the spread.
     cases:
       - layer_norm/offset/*/x.mean:100/*
