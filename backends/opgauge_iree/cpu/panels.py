@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from opgauge_iree.cpu import memory
 from opgauge_iree.cpu.isa import Isa
 from opgauge_iree.cpu.pairs import pairing
-from opgauge_iree.cpu.room import Room, Sums, in_memory, plain_address, strips_along
-from opgauge_iree.cpu.task import CpuTask
+from opgauge_iree.cpu.room import Schedule, in_memory, plain_address, strips_along
 from opgauge_iree.ir.control import Variable, assign, branches, loop
 from opgauge_iree.ir.task import Buffer
 from opgauge_iree.ir.tile import Matrix, Metric, Span, read, up_to
@@ -32,14 +31,7 @@ def register_shape(isa: Isa, metric: Metric) -> tuple[int, int]:
 
 
 @dataclass
-class Schedule:
-    task: CpuTask
-    room: Room
-    sums: Sums
-    a: Matrix
-    b: Matrix
-    columns: Span
-
+class PanelSchedule(Schedule):
     def __post_init__(self) -> None:
         self.pairs = pairing(self.task.isa, self.sums.metric, self.a, self.b)
         self.metric = self.pairs.metric if self.pairs else self.sums.metric

@@ -1,5 +1,6 @@
 """One thread's scratch memory for its tiles, and how lines of an operand get there."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -60,6 +61,22 @@ class Sums:
     def store(self, row: Value, column: Value, state: Values) -> None:
         for i, value in enumerate(state):
             memory.store(self.row(row) + (column + i * self.plane), value)
+
+
+@dataclass
+class Schedule(ABC):
+    """One way to go through a tile's part of a·b."""
+
+    task: CpuTask
+    room: Room
+    sums: Sums
+    a: Matrix
+    b: Matrix
+    columns: Span
+
+    @abstractmethod
+    def add(self, rows: Span, chunk: Span, is_empty: Value) -> None:
+        """Add a chunk of the components to a group of rows, whose sums may hold nothing yet."""
 
 
 def strips_along(task: CpuTask, matrix: Matrix, span: Span, lanes: int) -> Iterator[CpuStrip]:

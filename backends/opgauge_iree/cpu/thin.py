@@ -10,11 +10,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from opgauge_iree.cpu import memory
-from opgauge_iree.cpu.room import Room, Sums, in_memory, strips_along
-from opgauge_iree.cpu.task import CpuTask
+from opgauge_iree.cpu.room import Schedule, in_memory, strips_along
 from opgauge_iree.ir.control import Variable, assign, branches, loop, when
 from opgauge_iree.ir.task import Buffer, Strip
-from opgauge_iree.ir.tile import Line, Matrix, Metric, Span, Values, read
+from opgauge_iree.ir.tile import Line, Metric, Span, Values, read
 from opgauge_iree.ir.values import INDEX, Value, concatenate, constant, select, shuffle
 
 GROUP = 8  # rows
@@ -30,14 +29,7 @@ def chunk_size(rows: Value) -> Value:
 
 
 @dataclass
-class Schedule:
-    task: CpuTask
-    room: Room
-    sums: Sums
-    a: Matrix
-    b: Matrix
-    columns: Span
-
+class ThinSchedule(Schedule):
     def __post_init__(self) -> None:
         self.metric = self.sums.metric
         self.register = self.task.isa.register_bytes // 4

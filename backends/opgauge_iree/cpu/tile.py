@@ -65,8 +65,8 @@ class CpuTile(Tile):
     def _multiply(self, a: Matrix, b: Matrix, depth: Span, starts_empty: bool) -> Iterator[Span]:
         """Goes through the components in chunks that fit in the cache. Gives each group of rows once it is whole."""
         is_thin = self.size.is_thin.differs(0)
-        by_panels = panels.Schedule(self.task, self.room, self.sums, a, b, self.columns)
-        by_lines = thin.Schedule(self.task, self.room, self.sums, a, b, self.columns)
+        by_panels = panels.PanelSchedule(self.task, self.room, self.sums, a, b, self.columns)
+        by_lines = thin.ThinSchedule(self.task, self.room, self.sums, a, b, self.columns)
         chunk_size = select(is_thin, thin.chunk_size(self.size.rows), panels.CHUNK)
         group_size = select(is_thin, thin.GROUP, as_value(by_panels.height, INDEX))
         for start in loop(depth.start, maximum(depth.stop, depth.start + 1), chunk_size):  # No components make zeros.
