@@ -1,10 +1,13 @@
 """Fills in the generated parts of the docs. With --check, exits 1 if any is out of date.
 
 A part lies between `<!-- from: SOURCE -->` and `<!-- end -->`. SOURCE is a file to quote, or a name below.
+With --run, a part that starts with `<!-- output: COMMAND -->` gets the diagnosis that the command prints. Its last
+digits depend on the machine, so --check leaves those parts alone.
 """
 
 import inspect
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -46,6 +49,19 @@ def part(source):
     return f"```{language.replace('py', 'python')}\n{text}```\n"
 
 
+def diagnosis(command):
+    """From the line that says that a kernel failed, to its replay command."""
+    done = subprocess.run(command.split(), cwd=ROOT, capture_output=True, text=True, check=False)
+    [text] = re.findall(
+        r"^(?:AssertionError: |\S+ +\S+ +FAIL ).*?opgauge replay [^\n]*", done.stdout + done.stderr, re.M | re.S
+    )
+    return f"```console\n{text}\n```\n"
+
+
+def filled(text, mark, make):
+    return re.sub(rf"(<!-- {mark}: ([^\n]+) -->\n).*?(?=<!-- end -->)", lambda m: m[1] + make(m[2]), text, flags=re.S)
+
+
 GENERATED = {
     "operations": operations,
     "families": lambda: table("family", FAMILIES),
@@ -55,9 +71,11 @@ GENERATED = {
 }
 
 if __name__ == "__main__":
-    for page in sorted(ROOT.glob("docs/*.md")):
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
         old = page.read_text(encoding="utf-8")
-        new = re.sub(r"(<!-- from: (\S+) -->\n).*?(?=<!-- end -->)", lambda m: m[1] + part(m[2]), old, flags=re.DOTALL)
+        new = filled(old, "from", part)
+        if "--run" in sys.argv:
+            new = filled(new, "output", diagnosis)
         if new != old and "--check" in sys.argv:
             sys.exit(f"{page} is out of date; run scripts/update_docs.py")
         if new != old:
