@@ -85,8 +85,8 @@ def test_kernels_use_the_vector_registers(tmp_path, name, registers):
     kernels = {program.kernel: program for program in reversed(every) if ("format", "nvfp4") not in program.options}
     for kernel, program in kernels.items():
         text = assembly(target, program, tmp_path, ".s").read_text()
-        if kernel.__name__ != "finish_search":  # which sorts heaps
-            assert len(re.findall(registers, text)) > 10, program.name
+        fewest = {"finish_search": 0, "_convert": 8}.get(kernel.__name__, 11)  # One sorts heaps, and one only copies.
+        assert len(re.findall(registers, text)) >= fewest, program.name
         assert not re.search({"x86-64-v2": "%[yz]mm", "x86-64-v3": "%zmm"}.get(name, "%none"), text)
 
 
