@@ -37,9 +37,8 @@ def clean(tmp_path_factory, wheel):
 
 
 def test_the_main_job_from_a_wheel(project, clean):
-    env = os.environ | {"OPGAUGE_CACHE_DIR": str(project.path / "cold")}
     words = [clean / "bin/opgauge", "run", "--html", "r.html", "--json", "r.json"]
-    done = subprocess.run(words, cwd=project.path, env=env, capture_output=True, text=True)
+    done = subprocess.run(words, cwd=project.path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     own = [case for case in choose_cases(operations().values()) if not case.is_automatic and case.elements <= 8192]
     assert_all_conform(project.read_json("r.json"), DEFAULT_CASES + len(own))

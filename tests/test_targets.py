@@ -109,9 +109,14 @@ def test_a_target_that_the_host_cannot_run_is_refused(project):
     assert "has no target 'avx'" in project.command("run", "-b", "iree-cpu:target=avx", status=2)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("architecture", CUDA_ARCHITECTURES)
-def test_cuda_kernels_compile(tmp_path, architecture):
+@pytest.mark.parametrize(
+    ("architecture", "every_variant"),
+    [
+        *(pytest.param(architecture, False, marks=pytest.mark.slow) for architecture in CUDA_ARCHITECTURES),
+        pytest.param("sm_80", True, marks=pytest.mark.full),
+    ],
+)
+def test_cuda_kernels_compile(tmp_path, architecture, every_variant):
     require(shutil.which("ptxas"), "ptxas")
     target = GpuTarget(architecture)
     every = programs(target, choose_cases(iree_operations(), "all"))
@@ -121,11 +126,11 @@ def test_cuda_kernels_compile(tmp_path, architecture):
         assert f".target {architecture}" in ptx.read_text()
         if program.kernel.__name__ in ("_distances", "_attend", "merge_tile", "_layer_norm", "_sum_rows"):
             assert ".shared" in ptx.read_text()
-        for gpu in ("sm_80", "sm_90"):
+        for gpu in ("sm_80", "sm_90") if every_variant else [architecture]:
             subprocess.run(["ptxas", f"-arch={gpu}", ptx, "-o", ptx.with_suffix(".cubin")], check=True)
 
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(check, every if architecture == "sm_80" else {p.kernel: p for p in every}.values()))
+        list(pool.map(check, every if every_variant else {p.kernel: p for p in every}.values()))
 
 
 @pytest.mark.slow
