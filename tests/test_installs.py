@@ -42,6 +42,8 @@ def test_the_main_job_from_a_wheel(project, clean):
     assert done.returncode == 0, done.stdout + done.stderr
     own = [case for case in choose_cases(operations().values()) if not case.is_automatic and case.elements <= 8192]
     assert_all_conform(project.read_json("r.json"), DEFAULT_CASES + len(own))
+    cold = os.environ | {"OPGAUGE_CACHE_DIR": str(project.path / "cold")}
+    project.command("run", "--op", "softmax", "--dtype", "float32", python=clean / "bin/python", env=cold)
     assert "install opgauge with its extra [torch]" in project.command(
         "run", "-b", "torch", python=clean / "bin/python", status=2
     )
