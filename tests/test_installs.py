@@ -75,7 +75,9 @@ def test_bundles_run_from_a_git_install_without_the_compiler(project):
 
     project.command("compile", "-b", "iree-cpu", "-o", "cpu.bundle")
     report = project.run("-b", "iree-cpu:bundle=cpu.bundle", "-k", EMULATED, python=python)
-    assert_all_conform(report, sum(keyword_filter(EMULATED)(case.id) for case in choose_cases(iree_operations())))
+    assert_all_conform(
+        report, sum(map(keyword_filter(EMULATED), (case.id for case in choose_cases(iree_operations()))))
+    )
     call = (
         "import opgauge, numpy; print(opgauge.kernel('iree-cpu:bundle=cpu.bundle', 'compensated_sum')(numpy.ones(9)))"
     )
