@@ -16,7 +16,7 @@ import pytest
 import opgauge
 from opgauge.cases.selection import choose_cases
 from opgauge_iree import cache
-from opgauge_iree.backend import GpuBackend
+from opgauge_iree.backend import GpuBackend, plan_call
 from opgauge_iree.gpu import cuda, memory, spirv
 from opgauge_iree.gpu.discovery import Found, choose_device, find_device
 from opgauge_iree.gpu.runtime import GpuRuntime
@@ -204,7 +204,11 @@ def test_ptx_fuses_products_but_not_exact_sums(tmp_path):
     assert set(float_instructions("two_sum", "/float32")) == {"add.rn", "sub.rn"}  # which ptxas may not fuse either
 
 
-def test_a_stack_of_small_products(gpu):
+def test_a_stack_of_small_products_takes_a_thread_for_each_element(gpu):
+    case = cases_of("matmul", ":66003/b_stack")[0]
+    op = operations()["matmul"]
+    [launch] = plan_call(GpuTarget("vulkan"), op, *case.blank_arrays(op), {}).launches
+    assert launch.grid.tasks == 516  # of 128 threads
     a = RNG.standard_normal((2, 1, 5, 3), np.float32)
     assert_conforms(gpu, "matmul", a, RNG.standard_normal((9, 3, 7), np.float32))
 

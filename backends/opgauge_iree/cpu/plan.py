@@ -74,7 +74,7 @@ class CpuPlan(Plan):
         inner, outer = self._tilings(rows, (first, columns), (second, _evenly(width, 2 * panels.CHUNK, MOST_LANES)))
         return inner, outer
 
-    def tile_grid(self, tiles: int, work: int) -> Grid:
+    def tile_grid(self, tiling: Tiling, tiles: int, work: int) -> Grid:
         return Grid(min(tiles, _MOST_TILE_TASKS if self._threads_for(work) > 1 else 1))
 
     def search(self, metric: str, p: float, queries: Slot, vectors: Slot, out: Slot, indices: Slot) -> None:
@@ -91,7 +91,7 @@ class CpuPlan(Plan):
             rows = min(rows, _evenly(-(-m // threads), rows, _GROUPS))
         [tiling] = self._tilings(rows, (product, columns))
         heaps = record(search.Heaps, entries=self.scratch("int64", splits * m * k), splits=splits, m=m, k=k)
-        grid = self.tile_grid(-(-m // rows) * splits, product.work)
+        grid = self.tile_grid(tiling, -(-m // rows) * splits, product.work)
         arguments = tiling.size, heaps, rows_of(self, queries), columns_of(self, vectors), n, d, p
         self.launch(search.search, grid, *arguments, metric=metric, keep_subnormals=product.metric.needs_subnormals)
         grid = self.grid(m, k, m * (256 * splits * k + places))

@@ -16,6 +16,8 @@ from opgauge_iree.records import Fixed
 # to give a workgroup a second row, which is when a missing barrier shows.
 MAX_GROUPS = 4096
 _SORTED_OUTRIGHT = 256  # so few candidates need no selection first
+_TINY = 64  # elements of one product in a stack
+_LONGEST_TINY = 4096  # One thread takes all of its terms.
 _THIN = 16  # So few rows or columns would leave most of a large tile empty.
 _MIB, _GIB = 1 << 20, 1 << 30
 
@@ -49,6 +51,8 @@ class GpuPlan(Plan):
     def tiling(self, product: Product) -> Tiling:
         if product.metric.cost > 1:  # One size is enough for the distances, each of which compiles on its own.
             return _tiling(32, 64, 16 // product.metric.feature_count)
+        if product.count > 1 and product.m * product.n <= _TINY and product.depth <= _LONGEST_TINY:
+            return _tiling(1, 1, 1)
         return _tiling(DOWN, ACROSS, 64) if min(product.m, product.n) <= _THIN else _tiling(64, 64, 16)
 
     def chained_tilings(self, first: Product, width: int) -> tuple[Tiling, Tiling]:
@@ -57,8 +61,8 @@ class GpuPlan(Plan):
             return _tiling(DOWN, 32, 16), _tiling(DOWN, 128, 16)
         return _tiling(32, 32, 16), _tiling(32, 128, 8)
 
-    def tile_grid(self, tiles: int, work: int) -> Grid:
-        return self.grid(tiles, THREADS, work)
+    def tile_grid(self, tiling: Tiling, tiles: int, work: int) -> Grid:
+        return self.grid(tiles, min(tiling.rows * tiling.columns, THREADS), work)
 
     def search(self, metric: str, p: float, queries: Slot, vectors: Slot, out: Slot, indices: Slot) -> None:
         (m, d), n, k, sign = queries.shape, vectors.shape[0], out.shape[1], float(METRICS[metric].sign)

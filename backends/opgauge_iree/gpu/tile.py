@@ -28,7 +28,11 @@ class GpuTileSize(TileSize):
 
     def tile(self, task: Task, rows: Span, columns: Span, metric: Metric = PRODUCT) -> "GpuTile":
         assert isinstance(task, GpuTask)
-        return GpuTile(task, self, rows, columns, metric)
+        return (LoneTile if self.is_lone else GpuTile)(task, self, rows, columns, metric)
+
+    @property
+    def is_lone(self) -> bool:
+        return self.rows * self.columns == 1
 
 
 class _TileStrip(GpuStrip):
@@ -94,10 +98,11 @@ class GpuTile(Tile):
         self.rows = rows
         self.columns = columns
         self.metric = metric
-        self.height = size.rows // DOWN
-        self.width = size.columns // ACROSS
-        self.top = task.thread // ACROSS * self.height
-        self.lane = task.thread % ACROSS
+        self.height = max(size.rows // DOWN, 1)
+        self.width = max(size.columns // ACROSS, 1)
+        thread = constant(0, INDEX) if size.is_lone else task.thread
+        self.top = thread // ACROSS * self.height
+        self.lane = thread % ACROSS
         zero = constant(0, element_of(metric.dtype))
         self.states = [
             [[Variable(zero) for _ in range(metric.states)] for _ in range(self.width)] for _ in range(self.height)
@@ -180,3 +185,13 @@ class GpuTile(Tile):
 
     def write(self, buffer: Buffer, value: Value) -> None:
         memory.store(buffer, value)
+
+
+class LoneTile(GpuTile):
+    """One element, for a team of one thread. A stack of tiny products would leave any larger tile nearly empty."""
+
+    def add_dot(self, a: Matrix, b: Matrix, depth: Span) -> None:
+        [[state]] = self.states
+        for k in loop(*depth):
+            left, right = self.components(a, b, self.rows.start, self.columns.start, k)
+            assign(state, self.metric.add(state, self.metric.features(left), self.metric.features(right)))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
-from opgauge_iree.ir.control import loop
+from opgauge_iree.ir.control import Variable, branches, loop
 from opgauge_iree.ir.task import Buffer, Strip, Task
 from opgauge_iree.ir.values import INDEX, Operand, Value, as_value, minimum
 
@@ -163,3 +163,12 @@ class Tile(ABC):
 
     @abstractmethod
     def write(self, buffer: Buffer, value: Value) -> None: ...
+
+    def components(self, a: Matrix, b: Matrix, row: Value, column: Value, k: Value) -> tuple[Value, Value]:
+        """Component k of a's row and of b's column."""
+        left = self.element(a.line(row), k)
+        right = Variable(left)
+        for is_transposed in branches(b.is_transposed):
+            line, position = (column, k) if is_transposed else (k, column)
+            right.set(self.element(b.line(line), position, b.run))
+        return left, right.get()

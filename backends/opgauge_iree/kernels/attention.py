@@ -77,7 +77,7 @@ def _plan_heads(
         weights=plan.scratch("float32", count * 2 * queries * (count > 1)),
     )
     heads = record(Heads, q=q, k=k, v=v, pages=pages, b=b, g=g, group=h // g, m=m, n=n, d=d, e=e)
-    grid = plan.tile_grid(tiles * count, 2 * product.work)
+    grid = plan.tile_grid(means, tiles * count, 2 * product.work)
     plan.launch(_attend, grid, heads, rule, scores.size, means.size, splits, y)
     if count > 1:
         plan.launch(_join_splits, plan.grid(queries, e, count * y.size), splits, y, e)

@@ -4,11 +4,11 @@ import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from opgauge_iree.ir.control import Variable, branches, when
+from opgauge_iree.ir.control import Variable, when
 from opgauge_iree.ir.functions import is_finite
 from opgauge_iree.ir.task import Buffer, Task
 from opgauge_iree.ir.tile import PRODUCT, Matrix, Metric, Row, Tile, TileSize, up_to
-from opgauge_iree.ir.values import Value, any_lane, ceil_div, constant, select
+from opgauge_iree.ir.values import Value, any_lane, ceil_div, select
 from opgauge_iree.kernels.metrics import METRICS
 from opgauge_iree.kernels.overflow import may_overflow, remeasured
 from opgauge_iree.plan import Argument, Plan, Product, Slot
@@ -73,7 +73,7 @@ def launch_tiles(
     if product.count * product.m * product.n:
         tiling = plan.tiling(product)
         tiles = record(Tiles, size=tiling.size, count=product.count, m=product.m, n=product.n, depth=product.depth)
-        grid = plan.tile_grid(product.count * tiling.count(product.m, product.n), product.work)
+        grid = plan.tile_grid(tiling, product.count * tiling.count(product.m, product.n), product.work)
         plan.launch(kernel, grid, tiles, *arguments, keep_subnormals=product.metric.needs_subnormals, **options)
 
 
@@ -118,15 +118,8 @@ class Dot:
         """Measure again those of a row's results that aren't finite."""
         for column in self.tile.each_column():
             with when(~is_finite(first := self.tile.element(out, column))):
-                components = functools.partial(self._components, row.number, column)
+                components = functools.partial(self.tile.components, self.a, self.b, row.number, column)
                 again = self._biased(
                     row, remeasured(self.task, self.metric, components, self.depth, self.tile.metric.p)
                 )
                 self.tile.write(out + column, select(again.equals(again), again, first))
-
-    def _components(self, row: Value, column: Value, k: Value) -> tuple[Value, Value]:
-        right = Variable(constant(0, "f32"))
-        for is_transposed in branches(self.b.is_transposed):
-            line, position = (column, k) if is_transposed else (k, column)
-            right.set(self.tile.element(self.b.line(line), position, self.b.run))
-        return self.tile.element(self.a.line(row), k), right.get()
