@@ -118,12 +118,17 @@ class _Plane:
         width = self.layer.across.results
         weights = [[self._weight(i, j) for j in range(3)] for i in range(3)]
         is_finite_so_far = Variable(constant(1, "i1"))
+        # The processor can't foresee a walk down the strips, so the next piece is fetched in its own order meanwhile.
+        ahead = Variable(bottom * width)
         task.use_registers(1)
         for strip in task.covering(width):
             has_column = [self._columns(strip, j)[1] for j in range(3)]
             begun = [Variable(task.varying(0)) for _ in range(2 // step)]  # the sums of the next rows of results
             checksum = Variable(task.varying(0))
             for row in loop(top - len(begun), bottom):
+                task.prefetch(self.layer.x + (self.start + ahead * step**2))
+                task.prefetch(self.out + ahead)
+                ahead += task.lanes
                 sums: list[Value] = [*begun, task.varying(self.bias)]
                 for i in range(3 - step, 3):
                     elements = self._row_of_taps(strip, row, i, step, has_column)
