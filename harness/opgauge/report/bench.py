@@ -55,7 +55,7 @@ def show_timings(
     for backend, device in environment["backends"].items():
         skipped = sum(timing["status"] == "skip" and timing["backend"] == backend for timing in timings)
         say((f"{backend}: {device}" + f"; {skipped} workloads not supported" * bool(skipped), "dim"))
-    show_contracts(environment)
+    show_contracts(environment, {timing["case"].partition("/")[0] for timing in shown})
     for notice in notices:
         say((notice, "yellow"))
     threads = environment["threads"]

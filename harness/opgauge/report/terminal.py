@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from rich.cells import cell_len
@@ -94,12 +94,13 @@ def show(summary: Summary) -> None:
     show_ending(summary.devices, summary.outcome.notices, summary.counts, summary.exit_status, summary.outcome.seconds)
 
 
-def show_contracts(environment: Mapping[str, Any]) -> None:
-    """Operations with the same contract share a line."""
+def show_contracts(environment: Mapping[str, Any], only: Collection[str] | None = None) -> None:
+    """Operations with the same contract share a line. `only` names the operations to show."""
     for backend, by_op in environment.get("contracts", {}).items():
         ops = collections.defaultdict(list)
         for op, contracts in by_op.items():
-            ops[" | ".join(contracts)].append(op)
+            if only is None or op in only:
+                ops[" | ".join(contracts)].append(op)
         for contract, names in ops.items():
             which = f" for {', '.join(names)}" * (len(ops) > 1)
             say((f"contract of {backend}{which}: {contract}", "dim"))
