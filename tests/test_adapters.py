@@ -15,6 +15,7 @@ from support import EXAMPLES, build_library, operations, require, statuses
 from test_targets import has_vulkan
 
 
+@pytest.mark.slow
 def test_the_first_kernel_example(project):
     report = project.run("-b", EXAMPLES / "my_kernels.py", "--dtype", "float32", "--shrink", 0, status=1)
     assert {finding["op"] for finding in report["findings"]} == {"layer_norm", "l2_normalize"}

@@ -14,6 +14,8 @@ import pytest
 
 from support import COSTLY_GROUPS, EXAMPLES, REFERENCE, SPEC, require, statuses, with_halve
 
+pytestmark = pytest.mark.slow  # A cluster takes seconds to start, and to hand out each run.
+
 LOCAL = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
 # Notes each call on a file that all workers share, and goes slowly enough for a test to step in.
 SLOW = """
@@ -98,7 +100,6 @@ def start(project, cluster, *options):
     return subprocess.Popen(words, cwd=project.path, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
-@pytest.mark.slow
 def test_the_same_verdicts_as_here(project, shared):
     options = "-b", EXAMPLES / "my_kernels.py", "-b", "iree-cpu", "--op", "layer_norm", "--seed", 3, "--shrink", 0
     options += "-k", f"not ({COSTLY_GROUPS})"
@@ -113,7 +114,6 @@ def test_the_same_verdicts_as_here(project, shared):
     project.command(*there["findings"][0]["replay"].split()[1:], status=1)
 
 
-@pytest.mark.slow
 def test_the_same_sweep_as_here(project, shared):
     project.write("mine.py", "import numpy as np\ndef tanh(x):\n    return np.tanh(np.minimum(x, 4.5))")
     options = "-b", "mine.py", "--dtype", "float32", "--between", 1, 9
@@ -170,7 +170,6 @@ def test_a_library_and_a_bundle_reach_the_workers(project, shared):
     assert statuses(project.run(*backends, *chosen, "--scheduler", shared.address)) == {"pass": 6}
 
 
-@pytest.mark.slow
 def test_a_case_goes_only_where_its_backend_is(project, shared):
     options = with_halve(project, spec=MANY)
     project.write("picky.py", "import os\nos.environ['HAS_DEVICE']\n" + REFERENCE)
@@ -196,7 +195,6 @@ def test_a_crash_or_a_hang_fails_once(project, shared, action, kind):
     assert [process.poll() for process in shared.processes.values()] == [None] * 3
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("how", ["kill", "terminate"])
 def test_a_lost_worker_loses_and_doubles_nothing(project, own, how):
     own.add("alpha")
@@ -226,7 +224,6 @@ def test_a_new_worker_takes_over_and_one_with_other_code_does_not(project, own):
     assert "is left out: its opgauge is missing, or differs" in report["notices"][0]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("lost", ["alpha", "scheduler"])
 def test_a_lost_cluster_keeps_the_results_so_far(project, own, lost):
     own.add("alpha")
@@ -240,7 +237,6 @@ def test_a_lost_cluster_keeps_the_results_so_far(project, own, lost):
     assert 0 < statuses(report)["pass"] < 240
 
 
-@pytest.mark.slow
 def test_tls(project, tmp_path_factory):
     require(shutil.which("openssl"), "openssl")
     folder = tmp_path_factory.mktemp("tls")

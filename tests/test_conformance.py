@@ -5,8 +5,8 @@ import pytest
 from support import COSTLY_GROUPS, FEWER_LAYERS, conforms
 
 
-# The costly groups and the references run in test_installs.py, with the rest of the default suite.
-@pytest.mark.opgauge(backend="iree-cpu", k=f"not ({COSTLY_GROUPS}) and {FEWER_LAYERS}")
+# The rest of the default suite, and the references, run in test_installs.py.
+@pytest.mark.opgauge(backend="iree-cpu", k=f"not ({COSTLY_GROUPS} or /bfloat16) and {FEWER_LAYERS}")
 def test_default_suite(opgauge_case):
     result = opgauge_case.run()
     assert conforms(result.case, result.status), result.reason

@@ -36,6 +36,7 @@ def test_a_misspelt_function_beside_a_good_one_gets_a_hint(project):
     ]
 
 
+@pytest.mark.slow
 def test_the_reference_alone_is_a_verdict_only_if_it_was_asked_for(project):
     options = *with_halve(project)[:2], "-k", "halve/sizes"
     assert "nothing ran" in project.command("run", *options, status=2)

@@ -127,6 +127,7 @@ def test_users_text_stays_text(project):
     assert shown in html.unescape(page)
 
 
+@pytest.mark.slow
 def test_the_page_in_a_browser(project):
     browser = shutil.which("chromium") or shutil.which("chromium-browser")
     require(browser, "chromium")
@@ -155,6 +156,7 @@ def test_saved_results_are_drawn_again(project):
     assert "damaged" in project.command("report", project.write("cut.json", '{"format": 1}'), status=2)
 
 
+@pytest.mark.slow
 def test_a_diagnosis_states_only_what_an_experiment_confirms(project):
     """Most of the cases with a large mean happen to have an odd length."""
     report = project.run("-b", EXAMPLES / "my_kernels.py", "--dtype", "float32", "-k", "not classes", status=1)

@@ -61,6 +61,7 @@ def test_a_fault_is_one_cases_verdict(project, action, kind, reason):
     assert reason in failed["reason"]
 
 
+@pytest.mark.slow
 def test_a_kernel_that_keeps_hanging_gets_less_time(project):
     options = with_halve(project, misbehaving("time.sleep(60)", "True"))
     report = project.run(*options, "-k", "float32 and plus", "--timeout", 3, "--jobs", 1, status=1)

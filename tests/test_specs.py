@@ -140,6 +140,7 @@ def test_inputs_depend_on_the_id_and_the_seed_alone():
     assert not np.array_equal(first_input(SPEC, 0), first_input(SPEC, 1))
 
 
+@pytest.mark.slow
 def test_every_id_selects_its_own_case_alone(project):
     for op in operations().values():
         ids = [case.id.lower() for case in cases_of(op)]
