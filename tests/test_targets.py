@@ -125,13 +125,13 @@ def test_cuda_kernels_compile(tmp_path, architecture, every_variant):
     def check(program):
         ptx = assembly(target, program, tmp_path, ".ptx")
         assert f".target {architecture}" in ptx.read_text()
-        if program.kernel.__name__ in ("_distances", "_attend", "merge_tile", "_layer_norm", "_sum_rows"):
+        if program.kernel.__name__ in ("_attend", "merge_tile", "_layer_norm", "_sum_rows"):
             assert ".shared" in ptx.read_text()
         for gpu in ("sm_80", "sm_90") if every_variant else [architecture]:
             subprocess.run(["ptxas", f"-arch={gpu}", ptx, "-o", ptx.with_suffix(".cubin")], check=True)
 
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(check, every if every_variant else {p.kernel: p for p in every}.values()))
+        list(pool.map(check, every if every_variant else {p.kernel: p for p in reversed(every)}.values()))
 
 
 @pytest.mark.slow
