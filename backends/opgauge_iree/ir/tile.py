@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 from opgauge_iree.ir.control import Variable, branches, loop
-from opgauge_iree.ir.task import Buffer, Strip, Task
+from opgauge_iree.ir.task import Buffer, Strip, Task, element_of
 from opgauge_iree.ir.values import INDEX, Operand, Value, as_value, minimum
 
 Values = Sequence[Value]
@@ -165,10 +165,9 @@ class Tile(ABC):
     def write(self, buffer: Buffer, value: Value) -> None: ...
 
     def components(self, a: Matrix, b: Matrix, row: Value, column: Value, k: Value) -> tuple[Value, Value]:
-        """Component k of a's row and of b's column."""
-        left = self.element(a.line(row), k)
-        right = Variable(left)
+        """Component k of a's row and of b's column. With a's read before the branch, a NaN was lost on llvmpipe."""
+        right = Variable(as_value(0, element_of(self.metric.dtype)))
         for is_transposed in branches(b.is_transposed):
             line, position = (column, k) if is_transposed else (k, column)
             right.set(self.element(b.line(line), position, b.run))
-        return left, right.get()
+        return self.element(a.line(row), k), right.get()
