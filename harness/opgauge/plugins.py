@@ -129,6 +129,18 @@ class Source(Protocol):
     def load(self) -> Backend: ...
 
 
+@dataclass(frozen=True, eq=False)
+class InMemory:
+    """The source of a backend that exists only in this process."""
+
+    label: str
+    backend: Backend
+    argument: str = ""
+
+    def load(self) -> Backend:
+        return self.backend
+
+
 @dataclass(frozen=True)
 class NamedSource:
     """A plugin's backend or a kernel file, with its options."""

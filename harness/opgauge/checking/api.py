@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from opgauge.checking.call import ExampleCall, identifier
-from opgauge.checking.candidate import InMemory, backend_of, twins_of
+from opgauge.checking.candidate import backend_of, twins_of
 from opgauge.checking.export import write_spec
 from opgauge.checking.libraries import Function
 from opgauge.checking.session import Options, Session, spec_in_memory, study_reference
 from opgauge.checking.study import ReferenceStudy
 from opgauge.contract import Contract
 from opgauge.errors import SetupError, printable
+from opgauge.plugins import InMemory
 from opgauge.report.summary import Summary
 from opgauge.report.terminal import finding_lines
 from opgauge.run.results import Finding, Outcome, Result

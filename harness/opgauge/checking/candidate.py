@@ -4,7 +4,7 @@ import contextlib
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from opgauge.adapters.tensors import TensorBackend, TensorKernel
@@ -106,18 +106,6 @@ class WatchedKernel(TensorKernel):
         )  # They are kept, so that their memory can't be handed out again.
         if places(outputs) & places(earlier) - places(inputs):
             raise RuntimeError("returns the same memory on every call")
-
-
-@dataclass(frozen=True, eq=False)
-class InMemory:
-    """The source of a backend that exists only in this process."""
-
-    label: str
-    backend: Backend
-    argument: str = ""
-
-    def load(self) -> Backend:
-        return self.backend
 
 
 class InProcessBackend(IsolatedBackend):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from opgauge.cases.case import Case
 from opgauge.cases.data import make_data
 from opgauge.cases.fitting import Fit
-from opgauge.checking.candidate import InMemory, InProcessBackend
+from opgauge.checking.candidate import InProcessBackend
 from opgauge.checking.spec_text import EXAMPLE, ORDINARY
 from opgauge.checking.study import ReferenceStudy
 from opgauge.contract import Contract
@@ -16,7 +16,7 @@ from opgauge.faults import VALUE_KINDS
 from opgauge.isolation.backend import IsolatedBackend
 from opgauge.isolation.record import Observation
 from opgauge.judge.verdict import Verdict
-from opgauge.plugins import Source
+from opgauge.plugins import InMemory, Source
 from opgauge.run.case_judge import OWN, CaseJudge
 from opgauge.run.case_runner import CaseRunner
 from opgauge.run.results import Result

@@ -5,33 +5,19 @@ import signal
 import subprocess
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from opgauge.adapters.c.backend import CBackend
 from opgauge.adapters.c.driver import Recorder
 from opgauge.adapters.c.mapping import MAPPING_SUFFIXES, MappingFile
-from opgauge.backend import Backend
 from opgauge.errors import SetupError
 from opgauge.faults import Fault
 from opgauge.isolation.caller import KernelCaller
 from opgauge.isolation.record import CallRecord
-from opgauge.plugins import NamedSource, Source
+from opgauge.plugins import InMemory, NamedSource, Source
 from opgauge.spec.model import Operation
 
 _STOP_AT_FAULT = Path(__file__).with_name("stop_at_fault.gdb")
-
-
-@dataclass(frozen=True)
-class _Loaded:
-    """A backend that is at hand, as a `Source`."""
-
-    backend: Backend
-    label: str
-    argument: str = ""
-
-    def load(self) -> Backend:
-        return self.backend
 
 
 class Debugger:
@@ -48,7 +34,7 @@ class Debugger:
 
     def run(self, op: Operation, record: CallRecord, faults: Sequence[Fault]) -> None:
         """If one of the `faults` is a bad access or a crash, gdb stops there. Otherwise it stops in the first call."""
-        caller = KernelCaller(_Loaded(self._backend, self._backend.name), is_in_process=True)
+        caller = KernelCaller(InMemory(self._backend.name, self._backend), is_in_process=True)
         caller.learn(op)
         for _ in caller.perform(record):
             pass
