@@ -25,7 +25,7 @@ from opgauge.plugins import Source
 from opgauge.run import DEFAULT_TIMEOUT
 from opgauge.run.case_runner import CaseTask
 from opgauge.run.findings import Investigation
-from opgauge.run.plan import Request, RunPlan
+from opgauge.run.plan import Request, Worklist
 from opgauge.run.results import Outcome, Result
 from opgauge.spec.model import Operation
 from opgauge.spec.reader import read_spec
@@ -108,9 +108,9 @@ class Session:
         with contextlib.closing(backend):
             device = self.study.call.library.device
             contracts = {self.op.name: backend.contracts(self.op)}
-            plan = _Plan(
-                self, source, Description(device=f"PyTorch on {device}" if device else "host", contracts=contracts)
-            )
+            description = Description(device=f"PyTorch on {device}" if device else "host", contracts=contracts)
+            request = Request(seed=self.options.seed, timeout=self.options.timeout)
+            plan = Worklist(request, [self.op], {source: description}, [CaseTask(c, [source]) for c in self.cases])
             results = list(self._results(source))
             investigation = Investigation(plan, results)
             investigation.run_in(self.runner, self.options.shrink)
@@ -167,15 +167,3 @@ def _unjudged(results: Sequence[Result]) -> Iterator[str]:
     if doubt or not any(map(is_telling, results)):
         last = doubt or results[-1]
         yield f"no verdict on {last.backend}: in {last.case}, {': '.join(filter(None, [last.reason, last.printed]))}"
-
-
-class _Plan(RunPlan):
-    """What an investigation and a report need to know of a run whose cases are already chosen."""
-
-    def __init__(self, session: Session, source: Source, description: Description) -> None:
-        self.request = Request(seed=session.options.seed, timeout=session.options.timeout)
-        self.cluster = None
-        self.ops = [session.op]
-        self.overrides = []
-        self.backends = {source: description}
-        self.tasks = [CaseTask(case, [source]) for case in session.cases]

@@ -109,10 +109,10 @@ def judge(
     from opgauge.run.plan import Request
     from opgauge.user_files import plan_inputs
 
-    catalog = Catalog.load(specs or ())  # A plugin may define the export's dtypes.
+    Catalog.load()  # A plugin may define the export's dtypes.
     exported = load(folder)
-    request = Request(seed=exported.seed, expected=expected or (), tolerances=tolerances)
-    plan = SavedPlan(exported, catalog, request, outputs)
+    request = Request(specs=specs or (), expected=expected or (), tolerances=tolerances)
+    plan = SavedPlan(exported, request, outputs)
     check_no_input([json, junit, html], [*outputs, folder / INDEX, folder / ARRAYS, *plan_inputs(plan)])
     outcome = judge_returned(plan, exported, read_returned(exported, outputs))
     write_reports(replace(outcome, seconds=time.monotonic() - started), json, junit, html)

@@ -1,6 +1,6 @@
-"""Judges outputs that came back as a run would have, with saved calls in the place of a kernel."""
+"""Judges the outputs that came back from an export. It is a normal run, in which they stand in for the kernel."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from opgauge.backend import Backend
 from opgauge.cases.case import Case
 from opgauge.cases.expand import cases_of
 from opgauge.cases.fitting import Fit
-from opgauge.cases.selection import choose_operations
+from opgauge.cases.selection import Cases
 from opgauge.contract import Contract
 from opgauge.errors import SetupError
 from opgauge.export.choice import single_call
@@ -17,16 +17,12 @@ from opgauge.isolation.backend import IsolatedBackend
 from opgauge.isolation.caller import Description
 from opgauge.isolation.record import CallRecord, Observation
 from opgauge.plugins import Source
-from opgauge.run import coverage
 from opgauge.run.case_judge import OWN, CaseJudge, Step
-from opgauge.run.case_runner import CaseRunner, CaseTask
-from opgauge.run.catalog import Catalog
-from opgauge.run.expected import load_expected
+from opgauge.run.case_runner import CaseRunner
 from opgauge.run.findings import Investigation
 from opgauge.run.plan import Request, RunPlan
 from opgauge.run.results import Outcome, Result
 from opgauge.spec.model import Operation, layouts_of
-from opgauge.spec.overrides import load_overrides
 
 
 @dataclass(frozen=True)
@@ -41,32 +37,28 @@ class _Elsewhere:
 
 
 class SavedPlan(RunPlan):
-    """Has the export's cases and contracts, and asks no backend."""
+    """Takes its contracts and its cases from an export, and so loads no backend."""
 
-    def __init__(self, export: Export, catalog: Catalog, request: Request, files: Sequence[Path]) -> None:
-        self.request = request
-        self.cluster = None
-        self.catalog = catalog
-        operations: Mapping[str, Operation] = self.catalog.operations
-        self.overrides = []
-        if request.tolerances:
-            operations, self.overrides = load_overrides(request.tolerances, operations)
-        self.ops = choose_operations(operations, [*export.contracts])
+    def __init__(self, export: Export, request: Request, files: Sequence[Path]) -> None:
         self.source = _Elsewhere((export.mapping or files[0]).stem, str(export.mapping or ""))
-        device = f"outputs from {', '.join(file.name for file in files)}"
-        self.backends = {self.source: Description(device=device, contracts=export.contracts)}
-        self.expected = {self.source.label: [entry for path in request.expected for entry in load_expected(path)]}
-        self.named = coverage.Named([self.source.label], (), (), ())
-        self._remarks = []
-        cases = {case.id: case for op in self.ops for case in cases_of(op)}
-        for stored in export.cases:
-            if stored.id not in cases:
+        self._export = export
+        self._device = f"outputs from {', '.join(file.name for file in files)}"
+        super().__init__(replace(request, ops=[*export.contracts], seed=export.seed))
+        self._remarks = []  # They name the suites that weren't run, and an export may be of any suite.
+
+    def _describe_backends(self, *_: object) -> Mapping[Source, Description]:
+        return {self.source: Description(device=self._device, contracts=self._export.contracts)}
+
+    def _pairs(self, cases: Cases | None) -> Iterator[tuple[Case, Source]]:
+        known = {case.id: case for op in self.ops for case in cases_of(op)}
+        for stored in self._export.cases:
+            if stored.id not in known:
                 raise _changed_spec(stored.id)
-        self.tasks = [CaseTask(cases[stored.id], [self.source]) for stored in export.cases]
+            yield known[stored.id], self.source
 
 
 class _SavedCalls(IsolatedBackend):
-    """Answers with what the runner has set out, and starts no worker."""
+    """Starts no worker. Every call gets `answer`, which holds the saved outputs of the case that is being judged."""
 
     def __init__(self, source: Source, export: Export) -> None:
         super().__init__(source, timeout=0)
@@ -96,7 +88,7 @@ class _SavedRunner(CaseRunner):
         return result
 
     def run(self, case: Case, source: Source) -> Result:
-        """For a diagnosis. It can have no new experiment, but a saved case with the same settings is one."""
+        """A diagnosis asks for new cases. No kernel is here to run them, so only one that was exported has a result."""
         alike = (result for other, result in self.results if (other.op, other.parameters) == (case.op, case.parameters))
         return replace(next(alike, Result(source.label, case.op, case.id, "skip")), moved={})
 

@@ -18,7 +18,7 @@ from opgauge.plugins import Source
 from opgauge.rounding.levels import LEVELS
 from opgauge.run import diagnosis, replay, scheduler
 from opgauge.run.case_runner import CaseRunner, CaseTask
-from opgauge.run.plan import RunPlan
+from opgauge.run.plan import Worklist
 from opgauge.run.results import Finding, Result
 from opgauge.run.shrink import shrink, sizes_of
 
@@ -40,7 +40,7 @@ class _Addition:
 class Investigation:
     """`findings` holds at once all that needs no kernel, so an interrupt leaves something to report."""
 
-    def __init__(self, plan: RunPlan, results: Sequence[Result]) -> None:
+    def __init__(self, plan: Worklist, results: Sequence[Result]) -> None:
         self.plan = plan
         self.findings: list[Finding] = []
         self.notices: list[str] = []

@@ -59,83 +59,16 @@ class Machines(Protocol):
     def describe_machines(self) -> dict[str, Any]: ...
 
 
-class RunPlan:
-    def __init__(self, request: Request, cluster: Machines | None = None, cases: Cases | None = None) -> None:
-        """`cases` gives an operation's, if they are not those of its spec."""
-        if not request.timeout > 0:
-            raise SetupError(f"the timeout must be above 0 seconds, not {request.timeout}")
-        self.request, self.cluster, matches = request, cluster, keyword_filter(request.keyword)
-        if not all(name.strip() for name in request.backends):  # such as a shell variable that isn't set
-            raise SetupError("the name of a backend is empty")
-        self.catalog = Catalog.load(request.specs)
-        operations: Mapping[str, Operation] = self.catalog.operations
-        overrides: list[Override] = []
-        if request.tolerances:
-            operations, overrides = load_overrides(request.tolerances, operations)
-        chosen = choose_operations(operations, request.ops)
-        if request.workloads:
-            if len(chosen) != 1:
-                raise SetupError("--workload needs exactly one --op")
-            chosen = [_with_workloads(chosen[0], request.workloads)]
-        survey = functools.partial(cluster.survey, seed=request.seed, timeout=request.timeout) if cluster else None
-        self.backends: dict[Source, Description] = self.catalog.backends(
-            request.backends,
-            chosen,
-            timed=request.suite == "benchmark" or cases is not None,
-            survey=survey,
-            timeout=request.timeout,
-        )
-        self.ops = [op for op in chosen if any(op.name in found.ops for found in self.backends.values())]
-        self.overrides = [override for override in overrides if any(op.name == override.op for op in self.ops)]
+@dataclass(eq=False)
+class Worklist:
+    """Cases that are already chosen, with their backends. It is all that a diagnosis and a report need of a run."""
 
-        read = functools.cache(expected.read_expected)
-        given = [entry for path in request.expected for entry in expected.load_expected(path)]
-        self.expected = {
-            backend.label: given + (read(*found.expected_failures) if found.expected_failures else [])
-            for backend, found in self.backends.items()
-        }
-        self._remarks = [
-            *(n for b, found in self.backends.items() for n in coverage.misspelt_kernels(b.label, found, operations)),
-            *(n for op in self.ops if op.name in self.catalog.own for n in coverage.left_out_suites(op, request.suite)),
-        ]
-        for op, found in itertools.product(self.ops, self.backends.values()):
-            coverage.check_contracts(op, found)
-        pairs = [pair for pair in self._pairs(cases) if matches(pair_id(pair[0].id, pair[1].label))]
-        wanted = narrowed(request.keyword, pairs, lambda pair: (pair[0].id, pair_id(pair[0].id, pair[1].label)))
-        by_case = itertools.groupby(wanted, key=lambda pair: pair[0])
-        self.tasks = [CaseTask(case, [backend for _, backend in group]) for case, group in by_case]
-        self.named = coverage.Named(
-            backends=[find_backend(name, self.catalog.plugins).label for name in request.backends if name != "all"],
-            ops=request.ops,
-            dtypes=request.dtypes,
-            references=[source.label for source, found in self.backends.items() if found.is_reference],
-        )
-
-    def _pairs(self, cases: Cases | None) -> Iterator[tuple[Case, Source]]:
-        """A kernel that takes only some values of a list that takes turns also gets the turns that it would miss."""
-        request = self.request
-        # The references, unless they were asked for, are there only to show that a spec can run.
-        is_named = bool(request.backends) or request.suite not in ("default", "all")
-        in_full = {source for source, found in self.backends.items() if is_named or not found.is_reference}
-
-        def cases_for(op: Operation) -> list[Case]:
-            is_full = any(op.name in self.backends[source].contracts for source in in_full)
-            return cases_of(op) if is_full else own_cases_of(op, frozenset())
-
-        usual = choose_cases(self.ops, request.suite, request.dtypes, cases or (None if is_named else cases_for))
-        yield from (
-            (case, source)
-            for case in usual
-            for source, found in self.backends.items()
-            if case.op in found.contracts and (source in in_full or _is_small_and_own(case))
-        )
-        known = {case.id for case in usual}
-        for (source, found), op in itertools.product(self.backends.items(), self.ops):
-            if cases or request.suite == "benchmark" or not (crossed := _restricted(op, found)):
-                continue
-            for case in choose_cases([op], request.suite, request.dtypes, functools.partial(cases_of, crossed=crossed)):
-                if case.id not in known and isinstance(fit(op, case, found.contracts[op.name]), Fit):
-                    yield case, source
+    request: Request
+    ops: Sequence[Operation]
+    backends: Mapping[Source, Description]
+    tasks: Sequence[CaseTask] = ()
+    overrides: Sequence[Override] = ()
+    cluster: Machines | None = None
 
     @property
     def usual_jobs(self) -> int:
@@ -165,6 +98,85 @@ class RunPlan:
             "machines": self.cluster.describe_machines() if self.cluster else {},
             "tolerance_overrides": [asdict(override) for override in self.overrides],
         }
+
+
+class RunPlan(Worklist):
+    def __init__(self, request: Request, cluster: Machines | None = None, cases: Cases | None = None) -> None:
+        """`cases` gives an operation's, if they are not those of its spec."""
+        if not request.timeout > 0:
+            raise SetupError(f"the timeout must be above 0 seconds, not {request.timeout}")
+        matches = keyword_filter(request.keyword)
+        if not all(name.strip() for name in request.backends):  # such as a shell variable that isn't set
+            raise SetupError("the name of a backend is empty")
+        self.catalog = Catalog.load(request.specs)
+        operations: Mapping[str, Operation] = self.catalog.operations
+        overrides: list[Override] = []
+        if request.tolerances:
+            operations, overrides = load_overrides(request.tolerances, operations)
+        chosen = choose_operations(operations, request.ops)
+        if request.workloads:
+            if len(chosen) != 1:
+                raise SetupError("--workload needs exactly one --op")
+            chosen = [_with_workloads(chosen[0], request.workloads)]
+        backends = self._describe_backends(request, chosen, cluster, request.suite == "benchmark" or cases is not None)
+        ops = [op for op in chosen if any(op.name in found.ops for found in backends.values())]
+        overrides = [override for override in overrides if any(op.name == override.op for op in ops)]
+        super().__init__(request, ops, backends, overrides=overrides, cluster=cluster)
+
+        read = functools.cache(expected.read_expected)
+        given = [entry for path in request.expected for entry in expected.load_expected(path)]
+        self.expected = {
+            backend.label: given + (read(*found.expected_failures) if found.expected_failures else [])
+            for backend, found in self.backends.items()
+        }
+        self._remarks = [
+            *(n for b, found in self.backends.items() for n in coverage.misspelt_kernels(b.label, found, operations)),
+            *(n for op in self.ops if op.name in self.catalog.own for n in coverage.left_out_suites(op, request.suite)),
+        ]
+        for op, found in itertools.product(self.ops, self.backends.values()):
+            coverage.check_contracts(op, found)
+        pairs = [pair for pair in self._pairs(cases) if matches(pair_id(pair[0].id, pair[1].label))]
+        wanted = narrowed(request.keyword, pairs, lambda pair: (pair[0].id, pair_id(pair[0].id, pair[1].label)))
+        by_case = itertools.groupby(wanted, key=lambda pair: pair[0])
+        self.tasks = [CaseTask(case, [backend for _, backend in group]) for case, group in by_case]
+        self.named = coverage.Named(
+            backends=[find_backend(name, self.catalog.plugins).label for name in request.backends if name != "all"],
+            ops=request.ops,
+            dtypes=request.dtypes,
+            references=[source.label for source, found in self.backends.items() if found.is_reference],
+        )
+
+    def _describe_backends(
+        self, request: Request, ops: Sequence[Operation], cluster: Machines | None, timed: bool
+    ) -> Mapping[Source, Description]:
+        survey = functools.partial(cluster.survey, seed=request.seed, timeout=request.timeout) if cluster else None
+        return self.catalog.backends(request.backends, ops, timed=timed, survey=survey, timeout=request.timeout)
+
+    def _pairs(self, cases: Cases | None) -> Iterator[tuple[Case, Source]]:
+        """A kernel that takes only some values of a list that takes turns also gets the turns that it would miss."""
+        request = self.request
+        # The references, unless they were asked for, are there only to show that a spec can run.
+        is_named = bool(request.backends) or request.suite not in ("default", "all")
+        in_full = {source for source, found in self.backends.items() if is_named or not found.is_reference}
+
+        def cases_for(op: Operation) -> list[Case]:
+            is_full = any(op.name in self.backends[source].contracts for source in in_full)
+            return cases_of(op) if is_full else own_cases_of(op, frozenset())
+
+        usual = choose_cases(self.ops, request.suite, request.dtypes, cases or (None if is_named else cases_for))
+        yield from (
+            (case, source)
+            for case in usual
+            for source, found in self.backends.items()
+            if case.op in found.contracts and (source in in_full or _is_small_and_own(case))
+        )
+        known = {case.id for case in usual}
+        for (source, found), op in itertools.product(self.backends.items(), self.ops):
+            if cases or request.suite == "benchmark" or not (crossed := _restricted(op, found)):
+                continue
+            for case in choose_cases([op], request.suite, request.dtypes, functools.partial(cases_of, crossed=crossed)):
+                if case.id not in known and isinstance(fit(op, case, found.contracts[op.name]), Fit):
+                    yield case, source
 
     def require_kernels(self) -> None:
         """Every backend and operation that the user named has a kernel to run."""
