@@ -10,13 +10,12 @@ from opgauge.bench.stopwatch import KeptCall
 from opgauge.cases.fitting import Fit
 from opgauge.dtypes import Array
 from opgauge.faults import Fault
-from opgauge.isolation.guards import same_bits
-from opgauge.judge.reference import ReferenceCall, evaluate_reference
-from opgauge.judge.truth import Truth
+from opgauge.isolation.guards import same_outputs
+from opgauge.judge.reference import evaluate_reference
 from opgauge.judge.verdict import OutputJudge, Outputs
 from opgauge.plugins import Source
 from opgauge.rounding.levels import Precision
-from opgauge.run.case_judge import OWN
+from opgauge.run.case_judge import OWN, CaseJudge
 from opgauge.run.case_runner import CaseRunner, CaseTask
 from opgauge.run.plan import RunPlan
 from opgauge.run.results import Result
@@ -35,7 +34,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Check(CaseTask):
-    """Runs the workload as any other case, and leaves the workers of that stopped."""
+    """Judges the workload as any other case. Its workers are then paused, so that they take no CPU from the timing."""
 
     def perform(self, runner: CaseRunner) -> list[Result]:
         runner.pause(False)
@@ -65,7 +64,7 @@ class Prepare(CaseTask):
 
 def _ignored(checked: OutputJudge, scenes: Scenes) -> list[Array | None]:
     references = checked.truth.references
-    if any(reference.ignored is not None for reference in references):  # Which they are may depend on the data.
+    if any(reference.ignored is not None for reference in references):  # These can depend on the data.
         references = evaluate_reference(checked.op, scenes.draw(PLAIN), scenes.case.attributes)
     return [r.ignored if r.ignored is None else np.broadcast_to(r.ignored, r.value.shape).ravel() for r in references]
 
@@ -88,7 +87,7 @@ class JudgeCalls(CaseTask):
             conforming: list[tuple[Precision, Outputs]] = []
             for source, call in calls:
                 level = self.entries[source].fit.contract.level
-                if any(level == other and _same(call.outputs, outputs) for other, outputs in conforming):
+                if any(level == other and same_outputs(call.outputs, outputs) for other, outputs in conforming):
                     continue
                 with runner.judging(self.case):
                     found = judge.judge(call.outputs, level, scored=False).faults
@@ -97,18 +96,13 @@ class JudgeCalls(CaseTask):
         return list(faults.values())
 
     def _judge_of(self, runner: CaseRunner, entry: Entry, scene: Scene) -> OutputJudge:
+        checked = runner.judge_of(entry.fit)
         if scene == CHECKED:
-            return runner.judge_of(entry.fit).output_judge(OWN)
-        case = entry.fit.case
-        op = runner.ops[case.op]
-        with runner.judging(case):
+            return checked.output_judge(OWN)
+        with runner.judging(self.case):
             inputs = entry.scenes.draw(scene)
-        truth = Truth(ReferenceCall(op, inputs, case.attributes), case.sample)
-        return OutputJudge(op, inputs, case.attributes, {}, truth)
-
-
-def _same(a: Outputs, b: Outputs) -> bool:
-    return all(x is y if x is None or y is None else same_bits(x, y) for x, y in zip(a, b, strict=True))
+        # Data of the same kind gets the same judge, which spares ordinary data most runs of the rounding model.
+        return CaseJudge(checked.op, replace(checked.data, inputs=inputs, gates={})).output_judge(OWN)
 
 
 def with_faults(plan: RunPlan, result: Result, faults: Sequence[Fault]) -> Result:

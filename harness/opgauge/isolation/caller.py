@@ -15,7 +15,7 @@ from opgauge.contract import Contract
 from opgauge.dtypes import Array
 from opgauge.errors import SetupError
 from opgauge.faults import Fault
-from opgauge.isolation.guards import Arena, Guarded, room_for, same_bits
+from opgauge.isolation.guards import Arena, Guarded, room_for, same_outputs
 from opgauge.isolation.process_state import FloatingPointState, forbid_fallbacks
 from opgauge.isolation.record import Call, CallRecord, Observation, Operand
 from opgauge.plugins import Source
@@ -107,9 +107,9 @@ class KernelCaller:
             if change := state.undo_change():
                 observation = replace(observation, faults=[*observation.faults, Fault("state", change)])
             seen.append(observation)
-            twin = next((i for i, other in enumerate(seen[:-1]) if _same_outputs(other, observation)), None)
-            is_repeat = twin is not None and not self.is_in_process
-            yield replace(observation, outputs=None, repeats=twin) if is_repeat else observation
+            twin = next((i for i, other in enumerate(seen[:-1]) if _is_repeat(other, observation)), None)
+            is_sent_already = twin is not None and not self.is_in_process
+            yield replace(observation, outputs=None, repeats=twin) if is_sent_already else observation
             if observation.is_fatal:
                 break
         self._arenas = {name: arena for name, arena in self._arenas.items() if arena.size <= _KEPT_BYTES}
@@ -190,8 +190,5 @@ def _reused_memory(returned: Mapping[str, Any], earlier: list[Array], ours: Sequ
     return [Fault("state", f"returns the same memory as {name} on every call") for name in reused[:1]]
 
 
-def _same_outputs(a: Observation, b: Observation) -> bool:
-    if a.outputs is None or b.outputs is None:
-        return False
-    pairs = zip(a.outputs, b.outputs, strict=True)
-    return all(x is y if x is None or y is None else x.shape == y.shape and same_bits(x, y) for x, y in pairs)
+def _is_repeat(a: Observation, b: Observation) -> bool:
+    return a.outputs is not None and b.outputs is not None and same_outputs(a.outputs, b.outputs)

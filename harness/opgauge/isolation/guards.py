@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -122,3 +123,9 @@ def same_bits(a: Array, b: Array) -> bool:
     if a.nbytes < 1 << 16:
         return a.tobytes() == b.tobytes()
     return bool(np.array_equal(a.view(f"u{a.itemsize}"), b.view(f"u{b.itemsize}")))
+
+
+def same_outputs(a: Sequence[Array | None], b: Sequence[Array | None]) -> bool:
+    """Whether two calls gave the same outputs, with the same shapes and bits."""
+    pairs = zip(a, b, strict=True)
+    return all(x is y or (x is not None and y is not None and x.shape == y.shape and same_bits(x, y)) for x, y in pairs)
