@@ -69,6 +69,18 @@ def test_the_same_call_gives_the_same_results():
     assert [(r.case, r.share) for r in first.results] == [(r.case, r.share) for r in second.results]
 
 
+def test_no_level_excuses_a_one_pass_variance():
+    def norm(x, in_one_pass=False):
+        mean = x.mean(-1, keepdims=True)
+        squares = x * x - mean * mean if in_one_pass else (x - mean) ** 2
+        return (x - mean) / np.sqrt(squares.mean(-1, keepdims=True) + 1e-5)
+
+    options = {**QUICK, "effort": 0.6, "pin": True, "precision": "tf32+fast"}
+    assert opgauge.check(norm, norm, (normal(4, 768),), **options)
+    report = opgauge.check(lambda x: norm(x, in_one_pass=True), norm, (normal(4, 768),), **options)
+    assert [result.case for result in failures(report)] == ["norm/x_far_above/float32"]
+
+
 def test_a_contract_moves_the_cases_and_a_pin_keeps_them():
     def whole_tiles(x, w):
         whole = len(w) // 16 * 16
@@ -120,6 +132,7 @@ def test_indices_and_offsets_stay_valid():
         ((softmax, softmax, (normal(3),)), {"precison": "half"}, "did you mean 'precision'"),
         ((softmax, softmax, (normal(3),)), {"pin": ["z"]}, "unknown input or axis 'z'"),
         ((softmax, softmax, (normal(3),)), {"where": "x_0 < 0"}, "no verdict"),
+        ((unshifted, softmax, (normal(3),)), {"max_failures": 0}, "max_failures must be at least 1"),
         ((softmax, lambda x: x + np.random.rand(), (normal(3),)), {}, "random.*np.random.rand"),
     ],
 )
@@ -319,6 +332,20 @@ def test_locate_names_the_innermost_module_and_ignores_rounding(torch):
     assert "forward" not in vars(suspect[1].act)
     [path] = table.save_cases("2.linear", "cases")
     assert {*np.load(path)} == {"input", "weight", "bias"}
+
+
+def test_locate_compares_a_result_that_is_a_plain_number(torch):
+    class Loss(torch.nn.Module):
+        def __init__(self, factor):
+            super().__init__()
+            self.factor = factor
+
+        def forward(self, x):
+            return self.factor * x.square().mean().item()
+
+    x = torch.randn(4, 8)
+    assert opgauge.locate(Loss(1), Loss(1), (x,)).first is None
+    assert opgauge.locate(Loss(1), Loss(2), (x,)).first == ""
 
 
 def test_locate_gives_a_module_the_mask_that_only_the_suspect_makes(torch):

@@ -90,6 +90,7 @@ class Hard(NamedTuple):
     why: str
     distribution: Distribution
     has_kinks: bool = False  # It has zeros or ties, where a gradient may be one of several.
+    needs_32_bits: bool = False
 
 
 @dataclass(frozen=True)
@@ -133,6 +134,10 @@ class Spread:
         yield Hard("small", "Small values show a missing or misplaced epsilon.", self.usual(2**-10))
         yield Hard("above", "A mean far above the spread shows cancellation and overflow.", self.shifted(100))
         yield Hard("below", "A mean far below 0 shows a wrong identity, and underflow.", self.shifted(-100))
+        # A one-pass variance errs with the square of the shift. At 100 deviations, float32 still hides that within the
+        # error that the level `fast` allows a reciprocal root. 16 bits can't hold both this mean and the spread.
+        why = "Here cancellation costs far more than any approximate instruction does."
+        yield Hard("far_above", why, self.shifted(1000), needs_32_bits=True)
         yield Hard("signed", "A kernel may rely on the sign or the size of the example.", {"normal": {"std": 3}})
         yield Hard("large", "Moderately large values reach the tails of a function.", self.usual(32))
         yield Hard("zero_rows", "A row of zeros gives 0/0.", self.usual(zero_rows=True), has_kinks=True)

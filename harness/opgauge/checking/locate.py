@@ -9,10 +9,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from opgauge.checking.api import check_quietly
 from opgauge.checking.call import ExampleCall, identifier, leaves_of, map_leaves
 from opgauge.checking.export import save_arrays
-from opgauge.checking.libraries import gradient_mode, is_module, is_tensor, parameters_of_module, to_numpy
+from opgauge.checking.libraries import gradient_mode, is_array, is_module, is_tensor, parameters_of_module, to_numpy
 from opgauge.checking.session import Options
 from opgauge.errors import SetupError, printable
 from opgauge.isolation.guards import same_bits
@@ -121,7 +123,7 @@ def _judge(name: str, module: Any, twin: Any, call: Arguments, options: Options)
         return tuple(None if other is None else part for part, other in zip(result, wanted[0], strict=True))
 
     with module.register_forward_hook(without_extras):
-        if _are_identical(_tensors(wanted), _tensors(_result(module, call))):
+        if _are_identical(_values(wanted), _values(_result(module, call))):
             return Row(name, type(module).__name__, "identical")
         return _checked(name, module, twin, call, options)
 
@@ -180,8 +182,10 @@ def _result(module: Any, call: Arguments) -> list[Any]:
         return []
 
 
-def _tensors(tree: Any) -> list[Any]:
-    return [leaf for leaf in leaves_of(tree) if is_tensor(leaf)]
+def _values(tree: Any) -> list[Any]:
+    """All that a check would compare: tensors, NumPy arrays and plain numbers."""
+    leaves = (np.asarray(leaf) if isinstance(leaf, float | int | np.generic) else leaf for leaf in leaves_of(tree))
+    return [*filter(is_array, leaves)]
 
 
 def _are_identical(a: Sequence[Any], b: Sequence[Any]) -> bool:

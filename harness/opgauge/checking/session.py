@@ -59,6 +59,8 @@ class Options:
         )
         if not isinstance(options.effort, int | float) or not 0 <= options.effort <= 1000:
             raise SetupError(f"effort must be a number from 0 to 1000, not {options.effort!r}")
+        if not isinstance(options.max_failures, int | float) or not options.max_failures >= 1:
+            raise SetupError(f"max_failures must be at least 1, not {options.max_failures!r}")
         Contract(**options.contract)  # so that a mistake in it is reported at once
         return replace(options, hold=[options.hold] if isinstance(options.hold, str) else options.hold)
 

@@ -110,9 +110,10 @@ class _Groups:
         study = self.study
         parameters = self._all("parameter", 1)
         names = [name for name in study.spreads if name not in parameters or len(parameters) <= _FEW_PARAMETERS]
+        narrow = {slot.name for slot in study.call.slots if slot.example.itemsize < 4}
         for place, name in enumerate(names):
             for rank, hard in enumerate(study.spreads[name].hard()):
-                if hard.has_kinks and study.call.has_gradients:
+                if (hard.has_kinks and study.call.has_gradients) or (hard.needs_32_bits and name in narrow):
                     continue
                 settings = {"why": hard.why, name: hard.distribution}
                 turn = rank * (2 if place else 1) + 4 * (name in parameters)
