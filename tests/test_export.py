@@ -20,7 +20,7 @@ from opgauge.judge.bounds import Bound
 from opgauge.judge.intervals import intervals_of
 from opgauge.judge.reference import Reference
 from opgauge.spec.model import Tolerance
-from support import EXAMPLES, operations, require, statuses
+from support import EXAMPLES, SPEC, operations, require, statuses, with_halve
 from test_c_signatures import OPERATOR, START, WITH_HANDLE
 
 MAIN = """
@@ -121,6 +121,13 @@ def test_a_damaged_or_foreign_log_gets_no_verdict(project):
     ]:
         with pytest.raises(opgauge.SetupError, match=message):
             read(text)
+
+
+def test_an_export_does_not_replace_the_data_of_a_spec(project):
+    with_halve(project, spec=SPEC.replace("cases:", "cases:\n  real: {file: cases.npz}"))
+    np.savez(data := project.path / "specs/cases.npz", x=np.ones((3, 7)))
+    assert "would be lost" in project.command("export", "--specs", "specs", "--op", "halve", "-o", "specs", status=2)
+    assert np.load(data).files == ["x"]
 
 
 @pytest.mark.slow

@@ -100,6 +100,13 @@ def test_an_impossible_path_is_a_plain_error(project):
                 check_writable(path)
 
 
+def test_two_reports_may_not_share_a_file(project):
+    (link := project.path / "link").symlink_to("report")
+    check_writable(link, None, project.path / "other")
+    with pytest.raises(SetupError, match="named for two reports"):
+        check_writable(link, None, project.path / "report")
+
+
 def damaged(content):
     for position in range(len(content)):
         yield content[:position]

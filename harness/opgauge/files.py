@@ -14,8 +14,16 @@ from opgauge.errors import SetupError
 _MOST_LINKS = 40  # as in Linux
 
 
-def check_writable(path: Path) -> None:
-    """Say now what would otherwise go wrong after a long run."""
+def check_writable(*paths: Path | None) -> None:
+    """Say now what would otherwise go wrong after a long run. None stands for an option that wasn't given."""
+    given = [*filter(None, paths)]
+    for path in given:
+        _check_one(path)
+        if [*map(_target, given)].count(_target(path)) > 1:
+            raise SetupError(f"{path} is named for two reports")
+
+
+def _check_one(path: Path) -> None:
     with _writing(path):
         if (descriptor := _descriptor(path)) is not None:
             if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:

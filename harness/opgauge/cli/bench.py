@@ -39,8 +39,7 @@ def bench(
     json: options.Json = None,
 ) -> None:
     """Check backends on the benchmark workloads, then time them side by side."""
-    if json:
-        check_writable(json)
+    check_writable(json)
     limit_threads(threads or cpu_count())  # before any library starts its pool
     forkserver.start()
 

@@ -46,8 +46,7 @@ def check(
     html: options.Html = None,
 ) -> None:
     """Judge a function against its reference, with no spec."""
-    for path in filter(None, [json, junit, html]):
-        check_writable(path)
+    check_writable(json, junit, html)
     if bench:
         limit_threads(cpu_count())  # for every backend alike, before any library starts its pool
     forkserver.start()

@@ -44,17 +44,17 @@ def export(
     from opgauge.report.terminal import say
     from opgauge.run.catalog import Catalog
     from opgauge.spec.overrides import load_overrides
+    from opgauge.user_files import inputs
 
     if not backend and not op:
         raise SetupError("name a C mapping with --backend, or some operations with --op")
     if suite in ("large", "benchmark"):
         raise SetupError(f"the suite {suite} is too large to export")
     mapping = MappingFile(backend) if backend else None
-    known = Catalog.load(specs or ()).operations
-    operations = load_overrides(tolerances, known)[0] if tolerances else known
-    contracts = contracts_for(
-        choose_operations(operations, op or (mapping.kernels if mapping else ())), mapping, precision
-    )
+    catalog = Catalog.load(specs or ())
+    operations = load_overrides(tolerances, catalog.operations)[0] if tolerances else catalog.operations
+    ops = choose_operations(operations, op or (mapping.kernels if mapping else ()))
+    contracts = contracts_for(ops, mapping, precision)
     matches = keyword_filter(keyword)
     chooser = Chooser(contracts, mapping, seed)
     cases = [case for case in choose_cases(contracts, suite, dtype or ()) if matches(case.id)]
@@ -67,7 +67,8 @@ def export(
 
     export_id, files = data_files(chosen, contracts, backend, seed)
     files |= c_files(chosen, mapping, export_id) if mapping else {}
-    check_no_input([output / name for name in files], [backend, *mapping.files()] if backend and mapping else [])
+    read = [backend, tolerances, *(mapping.files() if mapping else ()), *inputs(catalog, [])]
+    check_no_input([output / name for name in files], filter(None, read))
     try:
         output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -99,8 +100,7 @@ def judge(
 ) -> None:
     """Judge the outputs that came back from exported cases."""
     started = time.monotonic()
-    for path in filter(None, [json, junit, html]):
-        check_writable(path)
+    check_writable(json, junit, html)
 
     from opgauge.export.folder import ARRAYS, INDEX, load
     from opgauge.export.judging import SavedPlan, judge_returned

@@ -20,8 +20,7 @@ def report(
     """Show a saved run again, and exit as it did."""
     from opgauge.report.json_file import load_json
 
-    for path in filter(None, [junit, html]):
-        check_writable(path)
+    check_writable(junit, html)
     check_no_input([junit, html], [results])
     outcome = load_json(results)
     write_reports(outcome, junit=junit, html=html)

@@ -10,7 +10,6 @@ import typer
 from opgauge.cli import options
 from opgauge.cli.report import write_reports
 from opgauge.cli.running import connect, follow, leave
-from opgauge.errors import SetupError
 from opgauge.files import check_no_input, check_writable, is_stream, write_atomically
 from opgauge.isolation import forkserver
 from opgauge.run import DEFAULT_TIMEOUT
@@ -41,12 +40,7 @@ def run(
 ) -> None:
     """Judge kernels against the specs."""
     started = time.monotonic()
-    paths = [path for path in (json, junit, html, write_expected) if path]
-    for path in paths:
-        check_writable(path)
-    for path in paths:
-        if [other.resolve() for other in paths].count(path.resolve()) > 1:
-            raise SetupError(f"{path} is named for two reports")
+    check_writable(json, junit, html, write_expected)
     forkserver.start()
 
     from opgauge.run.expected import load_expected, render_expected
@@ -56,12 +50,10 @@ def run(
     from opgauge.user_files import plan_inputs
 
     known = list(expected or ())
-    kept = (
-        load_expected(write_expected)
-        if write_expected and write_expected.exists() and not is_stream(write_expected)
-        else []
-    )
-    known += [write_expected] if write_expected and kept else []
+    kept = []  # what the file of --write-expected lists already
+    if write_expected and write_expected.exists() and not is_stream(write_expected):
+        kept = load_expected(write_expected)
+        known += [write_expected] if kept else []
     request = Request(
         backends=options.sanitized(backend or (), sanitize),
         ops=op or (),

@@ -40,8 +40,7 @@ def sweep(
 ) -> None:
     """Judge elementwise kernels on every input. Each float32 sweep takes minutes."""
     started = time.monotonic()
-    if json:
-        check_writable(json)
+    check_writable(json)
     if between and not between[0] <= between[1]:
         raise SetupError(f"--between needs LOW ≤ HIGH, not {between[0]} and {between[1]}")
     forkserver.start()
