@@ -100,7 +100,8 @@ class FunctionKernel(Kernel):
     """A plain function in the calling convention."""
 
     def __init__(self, function: Callable[..., Any], attributes: Attributes) -> None:
-        self.function, self.attributes = function, attributes
+        self.function = function
+        self.attributes = attributes
         self.takes_out = "out" in parameters_of(function)
 
     def call(self, arguments: tuple[Inputs, Sequence[Array]]) -> Any:

@@ -163,9 +163,8 @@ def implements[F: Callable[..., Any]](op: str, /, **keys: Any) -> Callable[[F], 
     contract = Contract(**{"validates": False, **keys}, place=place)
 
     def mark(function: F) -> F:
-        marked = functools.update_wrapper(
-            functools.partial(function), function, updated=()
-        )  # the original may be shared
+        # The mark goes on a wrapper, since the function itself may be a library's.
+        marked = functools.update_wrapper(functools.partial(function), function, updated=())
         setattr(marked, DECLARED, {**getattr(function, DECLARED, {}), op: contract})
         return cast(F, marked)
 

@@ -92,7 +92,8 @@ def as_function(backend: Backend, op: Operation) -> Callable[..., Any]:
                 array[...] = filled
         return out[0] if len(out) == 1 else out
 
-    function.__name__, function.__doc__ = op.name, op.summary
+    function.__name__ = op.name
+    function.__doc__ = op.summary
     return function
 
 

@@ -167,15 +167,17 @@ class NamedSource:
         options = dict(self.options)
         if "precision" not in options:
             return self._load(options)
+        levels: list[str] = []
+        mistake = None
         try:
             levels = sorted(Precision.of(options["precision"]).levels)
-        except ValueError as error:
-            levels, mistake = [], SetupError(f"{self.label}: {error}")
+        except ValueError as error:  # It may still be a value of the backend's own option.
+            mistake = SetupError(f"{self.label}: {error}")
         try:
             backend = self._load(options)
         except SetupError:
             backend = self._load({key: value for key, value in options.items() if key != "precision"})
-            if not levels:
+            if mistake:
                 raise mistake from None
         backend = copy.copy(backend)  # A plugin may hand the same object to everyone.
         backend.precision_option = levels

@@ -41,7 +41,10 @@ class Collection:
         self._has_substance = any(task.case.is_substantial for task in self.plan.tasks)
 
     def is_telling(self, case: Case, source: Source) -> bool:
-        """An empty call is no test unless the marker has nothing else, and nor is a reference that it doesn't name."""
+        """Whether a verdict on this case shows that a kernel was tested.
+
+        An empty call doesn't, unless the marker has no other. Nor does a reference that the marker doesn't name.
+        """
         named = self.plan.named
         is_unasked_reference = source.label in named.references and source.label not in named.backends
         return (case.is_substantial or not self._has_substance) and not is_unasked_reference
@@ -155,7 +158,7 @@ class OpgaugeCase:
 
 
 class Collections:
-    """Those of a whole session. Markers that ask for the same cases share their workers."""
+    """The collections of a whole session. Markers that ask for the same cases share their workers."""
 
     def __init__(self) -> None:
         self._by_request: dict[str, Collection] = {}

@@ -50,6 +50,12 @@ def row_stride(array: Array) -> int | None:
     return stride if stride >= last[0] else None
 
 
+def aligned_bytes(size: int, alignment: int) -> Array:
+    """New memory that starts at a multiple of `alignment`."""
+    memory = np.empty(size + alignment, np.uint8)
+    return np.ndarray(size, np.uint8, memory, -memory.ctypes.data % alignment)
+
+
 def _suits(contract: Contract, name: str, array: Array) -> bool:
     has_known_gaps = name in contract.row_strides and row_stride(array) is not None
     is_laid_out = contract.layouts == "any" or array.flags.c_contiguous or has_known_gaps
@@ -58,5 +64,4 @@ def _suits(contract: Contract, name: str, array: Array) -> bool:
 
 def _allocated(contract: Contract, layout: Layout) -> Array:
     size = math.prod(layout.shape) * layout.dtype.itemsize
-    memory = np.empty(size + contract.alignment + contract.reads_past, np.uint8)
-    return np.ndarray(layout.shape, layout.dtype, memory, -memory.ctypes.data % contract.alignment)
+    return np.ndarray(layout.shape, layout.dtype, aligned_bytes(size + contract.reads_past, contract.alignment))

@@ -20,29 +20,33 @@ BACKEND_SETTING = "OPGAUGE_BACKEND"  # a file that sets this is that backend, an
 @functools.cache
 def _borrowed(path: Path) -> set[str]:
     """Names that only `from numpy import exp` or the like binds. Those are tools for kernels, not kernels."""
-    body, borrowed = list(ast.walk(ast.parse(path.read_bytes()))), set[str]()
-    for node in body:
+    borrowed: set[str] = set()
+    defined: set[str] = set()
+    for node in ast.walk(ast.parse(path.read_bytes())):
         if isinstance(node, ast.ImportFrom) and (node.module or "").partition(".")[0] in MATH_LIBRARIES:
             for alias in node.names:
-                borrowed |= (
-                    {*dir(sys.modules.get(str(node.module)))} if alias.name == "*" else {alias.asname or alias.name}
-                )
-    defined = {node.name for node in body if isinstance(node, ast.FunctionDef)}
-    return (
-        borrowed
-        - defined
-        - {node.id for node in body if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-    )
+                is_star = alias.name == "*"
+                borrowed.update(dir(sys.modules.get(str(node.module))) if is_star else [alias.asname or alias.name])
+        elif isinstance(node, ast.FunctionDef):
+            defined.add(node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            defined.add(node.id)
+    return borrowed - defined
 
 
-def load_kernel_file(path: Path, options: Mapping[str, str]) -> Backend:
-    """A function called `OP__NAME` is a variant: it runs under the option `variant=NAME`."""
+def names_in(path: Path) -> dict[str, Any]:
+    """Import a user's file, and give what it defines."""
     try:
-        names = vars(import_file(path))
+        return vars(import_file(path))
     except SetupError:  # a mistake in a contract, which names its own line
         raise
     except (Exception, SystemExit) as error:
         raise SetupError(f"{path} can't be imported: {describe_exception(error)}") from error
+
+
+def load_kernel_file(path: Path, options: Mapping[str, str]) -> Backend:
+    """A function called `OP__NAME` is a variant: it runs under the option `variant=NAME`."""
+    names = names_in(path)
     if isinstance(whole := names.get(BACKEND_SETTING), Backend):
         return whole.configure(options) if options else whole
     names = {name: value for name, value in names.items() if name not in _borrowed(path)}

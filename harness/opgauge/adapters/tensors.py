@@ -25,7 +25,8 @@ class TensorKernel(Kernel):
     def __init__(self, function: Callable[..., Any], attributes: Attributes, device: str) -> None:
         import torch
 
-        self.torch, self.device = torch, torch.device(device)
+        self.torch = torch
+        self.device = torch.device(device)
         self.function = FunctionKernel(function, attributes)
         self.shares_memory = self.device.type == "cpu"
 

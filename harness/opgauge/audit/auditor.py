@@ -54,7 +54,7 @@ class Subject:
                 self.failure = self.failure or failure
             elif not self.slip or fault.kind == "error":
                 self.slip = failure
-        # A kernel that runs elsewhere has no mere slip, so its exception is a fault of some calls.
+        # If the kernel passes other cases, its code works, so the exception is a real fault of some calls.
         if self.slip and self.slip.kind == "error" and self.passes:
             self.failure = self.failure or self.slip
 

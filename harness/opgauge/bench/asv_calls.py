@@ -12,7 +12,7 @@ _ROUND_SECONDS = 0.03
 
 
 class MeasuredCalls:
-    """Those of a plan's one workload, which `judge` has checked. A step raises if the kernel goes wrong."""
+    """The calls on a plan's one workload, which `judge` has checked. A step raises if the kernel goes wrong."""
 
     def __init__(self, plan: RunPlan, judge: JudgeProcess, result: Result) -> None:
         self._plan = plan
@@ -40,7 +40,7 @@ class MeasuredCalls:
         return self._stopwatch.round(_ROUND_SECONDS).kernel
 
     def judge(self) -> None:
-        """asv doesn't say which sample is its last, so nothing can wait."""
+        """Judge all the calls so far, since asv doesn't say which sample is its last."""
         if self._is_pending:
             self._is_pending = False
             self._stopwatch.inspect()

@@ -180,7 +180,7 @@ class Comparison:
 
 
 def set_share(timing: Timing, work: Work, limits: Limits) -> None:
-    """A limit that a kernel beats, even once it is measured again, isn't one. It is withdrawn, with the figure."""
+    """If a kernel beats the limit, that is measured again. If the kernel still beats it, no share is reported."""
     for _ in range(_LIMIT_ATTEMPTS):
         if not (limit := limits.of(work)):
             timing.no_limit = "none is measured for matrix units (AMX), or for a call with nothing to do"

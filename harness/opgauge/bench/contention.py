@@ -19,7 +19,7 @@ class _Queueing:
 
 
 class Contention:
-    """From the moment that it is made. A system that keeps no such accounts seems to have none."""
+    """Measures waiting from the moment that it is made. On a system without those accounts, it finds none."""
 
     def __init__(self) -> None:
         self._threads = _queueing()

@@ -20,7 +20,7 @@ class Baseline:
         self._outputs = [_OutputBaseline(*each) for each in zip(plain, changed, nudged, ignored, strict=True)]
 
     def distance(self, outputs: Outputs, is_changed: bool) -> float:
-        """Of the farthest element, beyond what the nudges explain and relative to its size."""
+        """The largest relative difference of any element from the baseline, less what the nudges explain."""
         return max(baseline.distance(got, is_changed) for baseline, got in zip(self._outputs, outputs, strict=True))
 
 

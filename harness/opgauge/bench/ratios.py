@@ -29,7 +29,7 @@ class Timing:
     bytes_per_second: float | None = None
     flops: float | None = None
     share_of_limit: float | None = None
-    limit: str | None = None  # what binds
+    limit: str | None = None  # what sets the limit, such as "L2 reads"
     no_limit: str | None = None  # why a kernel that was timed has no share
     ratio: float | None = None  # the time of the fastest other backend that ran the same call, over this one's
     rival: str | None = None
@@ -49,7 +49,7 @@ class Timing:
 
     @property
     def doubt(self) -> str | None:
-        """Why its median can't be believed. Even load gives a small spread, so that alone is no test."""
+        """Why its median can't be believed. A steady load slows all rounds alike, so the spread alone isn't enough."""
         if self.lost and (lost := statistics.median_high(self.lost)) > MOST_LOST:
             return f"waited for a CPU {lost:.0%} of the time, while other programs ran"
         if (spread := self.spread) and spread > WIDEST_SPREAD:

@@ -102,7 +102,7 @@ class RegressionCheck:
         return found, count
 
     def _failed(self, commit: str, results: _Results) -> set[tuple[str, str]]:
-        """A wrong kernel still has an error to track, so a workload with only that selected is asked for a verdict."""
+        """The benchmarks that fail. One of accuracy passes a wrong kernel, so if it is alone, another is run too."""
 
         def workloads(suffixes: tuple[str, ...]) -> set[str]:
             return {name.rpartition(".")[0] for name, _ in results if name.endswith(suffixes)}

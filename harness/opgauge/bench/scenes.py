@@ -1,8 +1,8 @@
 """The inputs of each call that a benchmark makes.
 
-No two timed calls may have the same inputs, or a remembered answer would win. Yet a reference for each of thousands
-of calls is too dear. So timed calls alternate between two sets of inputs that differ plainly in a few elements, and
-each call spells its own number in some other elements, by changes so slight that its outputs hardly move.
+No two timed calls may have the same inputs, or a kernel that caches its answers would win. Yet a reference for each of
+thousands of calls would take too long. So timed calls alternate between two sets of inputs that differ plainly in a few
+elements. Each call's number is also written into the last bits of some other elements, which hardly moves its outputs.
 """
 
 from collections.abc import Sequence
@@ -57,7 +57,7 @@ class _Edits:
 
 
 class Scenes:
-    """Those of one workload. They depend only on the case and the seed, so backends can share references."""
+    """The scenes of one workload. They depend only on the case and the seed, so backends can share references."""
 
     def __init__(self, op: Operation, case: Case, seed: int) -> None:
         self.case = case
@@ -68,10 +68,11 @@ class Scenes:
         for i, (timed, other) in enumerate(zip(self.draw(PLAIN), self.draw(CHECKED), strict=True)):
             if timed is not None and other is not None and op.inputs[i].name not in fixed:
                 self._edits[i] = _choose_edits(timed.reshape(-1), other.reshape(-1), rng)
+        # Whether some input has enough elements to nudge, so that it can hold a call's number.
         self.can_count = any(len(edits.nudges.positions) == _CODE_BITS for edits in self._edits.values())
 
     def of_call(self, number: int) -> Scene:
-        """From 1. Where too few elements can be nudged, every call has a draw of its own."""
+        """The scene of a timed call. If too few elements can be nudged, every call has a draw of its own."""
         return Scene(_TIMED_DRAW, bool(number % 2), number) if self.can_count else Scene(_TIMED_DRAW + number)
 
     def draw(self, scene: Scene) -> list[Array | None]:

@@ -86,7 +86,7 @@ class Stopwatch:
         workload.discard(outputs)
 
     def take_kept(self, with_farthest: bool) -> list[KeptCall]:
-        """Those that haven't been taken yet."""
+        """Hand over the calls that were kept since the last time."""
         kept = self._kept
         self._kept = []
         if with_farthest and self._farthest:

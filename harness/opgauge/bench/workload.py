@@ -16,6 +16,7 @@ from opgauge.isolation.process_state import FloatingPointState, forbid_fallbacks
 from opgauge.isolation.record import POISONS
 from opgauge.judge.verdict import Outputs
 from opgauge.spec.model import Layout, Operation
+from opgauge.staging import aligned_bytes
 
 
 class Misbehaviour(Exception):
@@ -50,7 +51,7 @@ class Workload:
         for name in contract.output_names(op):
             source = arrays.get(self._in_place.get(name, ""))
             self._out[name] = _allocate(layouts[name], case.views.get(name), contract) if source is None else source
-            if source is None and not backend.on_host:  # It may be uploaded for every call, and never filled.
+            if source is None and not backend.on_host:  # `discard` may never see it, so it is poisoned once here.
                 _poison(self._out[name])
         self._load(CHECKED)
         self._results: Any = None
@@ -108,7 +109,7 @@ class Workload:
         return [returned.get(output.name) for output in self.op.outputs]
 
     def discard(self, outputs: Outputs) -> None:
-        """Poison them. New arrays need that as much as `out` does, since the next ones often get the same memory."""
+        """Poison a call's outputs. That includes new arrays, since the next ones may reuse their memory."""
         for array in outputs:
             if array is None or not array.flags.writeable:
                 continue
@@ -116,7 +117,7 @@ class Workload:
                 _poison(array)
 
     def check_inputs(self) -> None:
-        """A change to an element that is never edited lasts, so this needn't cool the caches after every call."""
+        """Once a round is enough, since a change to an unedited element stays. Reading them all cools the caches."""
         self.scenes.edit(self._inputs, Scene(self.scene.draw))
         for name, checksum in self._checksums().items():
             if checksum != self._loaded[name]:
@@ -144,8 +145,7 @@ def _allocate(layout: Layout, view: View | None, contract: Contract) -> Array:
     shape, dtype = layout
     strides = [stride * dtype.itemsize for stride in (view.strides(shape) if view else dense_strides(shape))]
     span = dtype.itemsize + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
-    memory = np.empty(span + contract.alignment - 1 + contract.reads_past, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % contract.alignment, strides)
+    return np.ndarray(shape, dtype, aligned_bytes(span + contract.reads_past, contract.alignment), 0, strides)
 
 
 def _poison(array: Array) -> None:

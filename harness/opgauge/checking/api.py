@@ -97,7 +97,7 @@ def check_quietly(
     if not callable(candidate):
         raise SetupError(f"the candidate must be callable, not {type(candidate).__name__}")
     name = identifier(name or _name_of(reference, "reference"))
-    with warnings.catch_warnings(action="ignore"):  # Hard data draws them, and a test may turn them into errors.
+    with warnings.catch_warnings(action="ignore"):  # Hard data causes warnings, which a test may make errors.
         parameters = twins_of(reference, candidate) if options.parameters else {}
         study = study_reference(ExampleCall.of(reference, inputs, keywords, parameters), options)
         with spec_in_memory(study, name) as op:

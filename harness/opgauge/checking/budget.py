@@ -123,6 +123,6 @@ def _rows(count: int) -> Sequence[Row]:
 
 
 def _features(row: Row) -> list[tuple[object, float]]:
-    """What a row enters, each with its worth."""
+    """What a row covers, each with a weight: its single classes count most, then its pairs."""
     singles = list(enumerate(row))
     return [*((s, 30) for s in singles), *((pair, 1) for pair in itertools.combinations(singles, 2)), (row, 0.01)]

@@ -53,7 +53,7 @@ class Slot:
         return cls(name, example, order=tuple(order) * is_permuted, **fields)
 
     def as_argument(self, array: Any) -> Any:
-        """On the example's device, and laid out as it is."""
+        """The array as the function takes it: on the example's device, and with the example's order in memory."""
         back = np.argsort(self.order).tolist()
         if not self.device:
             return array.transpose(self.order).copy().transpose(back) if self.order else array

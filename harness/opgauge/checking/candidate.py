@@ -83,7 +83,7 @@ class WatchedKernel(TensorKernel):
         for tensor in tensors:
             if type(tensor) not in (self.torch.Tensor, self.torch.nn.Parameter):
                 raise BadOutputs(f"returned a {type(tensor).__name__}, which may put its work off; expected a Tensor")
-        # These copies are in line behind the work of the current stream, as the caller's next kernel would be.
+        # These copies wait only for the current stream, so they see what the caller's next kernel would.
         on_return = [tensor.clone() for tensor in tensors]
         for thread in {*threading.enumerate()} - threads:
             thread.join(_PATIENCE)
@@ -100,16 +100,14 @@ class WatchedKernel(TensorKernel):
         def places(tensors: Sequence[Any]) -> set[int]:
             return {tensor.untyped_storage().data_ptr() for tensor in tensors if tensor.numel()}
 
-        earlier, self._earlier = (
-            self._earlier,
-            outputs,
-        )  # They are kept, so that their memory can't be handed out again.
+        earlier = self._earlier
+        self._earlier = outputs  # While they are kept, an allocator can't hand out their memory again.
         if places(outputs) & places(earlier) - places(inputs):
             raise RuntimeError("returns the same memory on every call")
 
 
 class InProcessBackend(IsolatedBackend):
-    """Nothing can be survived here, so the pages beside the arrays hold poison and aren't protected."""
+    """A crash here would end the user's process, so the pages beside the arrays hold poison and aren't protected."""
 
     def __init__(self, source: Source) -> None:
         super().__init__(source, timeout=0)

@@ -24,7 +24,7 @@ def resized(example: Array, shape: Shape) -> Array:
 
 
 def follows_order(example: Array) -> bool:
-    """Whether it holds offsets, whose order and end other values would break. Plain counting is no such thing."""
+    """Whether it looks like sorted offsets, which random values would make invalid. 0, 1, 2, ... doesn't count."""
     if example.dtype.kind not in "iu" or example.ndim != 1 or example.size < 3:
         return False
     steps = np.diff(example.astype(np.int64))
@@ -32,14 +32,9 @@ def follows_order(example: Array) -> bool:
 
 
 def least_indices(array: Array, example: Array) -> Array:
-    """A part of the example, with what may be positions or counts so small that they fit any size."""
-    if (
-        example.dtype.kind != "i"
-        or example.itemsize < 4
-        or not example.size
-        or not example.ndim
-        or follows_order(example)
-    ):
+    """`array` is a part of the example. If it may hold indices or counts, they become 0 or 1, to fit any size."""
+    may_be_indices = example.dtype.kind == "i" and example.itemsize >= 4 and example.size and example.ndim
+    if not may_be_indices or follows_order(example):
         return array
     return np.asarray(np.minimum(array, int(example.min() > 0)))
 
@@ -66,9 +61,7 @@ def redrawn(
     if kind == "count":
         return np.asarray(np.clip(np.rint(values * (end / was)), min(example.min(), 1), end))
     positions = rng.integers(0, end, shape)
-    if (
-        kind == "distinct"
-    ):  # Where there are too few positions the last ones are out of range, and the case is left out.
+    if kind == "distinct":  # With too few positions, the last ones are out of range and the case is left out.
         positions = rng.random((*shape[:-1], max(end, shape[-1]))).argsort(-1)[..., : shape[-1]]
     elif positions.size:
         positions.flat[rng.integers(positions.size)] = end - 1

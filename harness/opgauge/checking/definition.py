@@ -138,7 +138,7 @@ class _Runs:
 
 
 def _with_near_ties(got: Array, reference: Reference, runs: Iterator[Array]) -> Reference:
-    """An integer may be any that some run gives. Where the runs give three or more, they can't have shown them all."""
+    """Allow any integer that some noisy run gives. If the runs give three or more, allow others that they missed."""
     value = reference.value
     is_seen = (got == value) | (reference.ignored if reference.ignored is not None else False)
     seen = [value]
@@ -170,10 +170,9 @@ def _repeats(array: Array) -> Array:
 
 
 def _with_rough_bound(got: Array, reference: Reference, run: Array) -> Reference:
-    """In a large output, the neighbours of an element in one run show as much as many runs would show of it.
+    """A bound from one noisy run, to save time on a large output: an element's neighbours stand in for more runs.
 
-    This only spares those runs where the output is within it, and its errors don't lean.
-    Any other output still gets them.
+    It is used only if the output lies within it, and its errors have no common sign. Any other gets all the runs.
     """
     value = np.atleast_1d(reference.value)
     deviation = np.nan_to_num(np.abs(run - value), nan=0, posinf=0)

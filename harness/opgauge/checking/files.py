@@ -47,13 +47,13 @@ class Written:
 class FileCheck:
     problem: Path
     solutions: Sequence[Path]
-    given: Mapping[str, Any]  # options, which go before the problem's own
+    given: Mapping[str, Any]  # options, which override the problem's own
     device: str
     outcomes: list[Outcome] = field(default_factory=list)
     unjudged: list[str] = field(default_factory=list)
 
     def run(self) -> tuple[Outcome, list[Written]]:
-        warnings.simplefilter("ignore")  # Hard data draws them.
+        warnings.simplefilter("ignore")  # Hard data causes many.
         problem = load_problem(self.problem, self.device)
         options = Options.of({**problem.options, **self.given})
         has_parameters = options.parameters and parameters_of_module(module_of(problem.reference))
@@ -107,7 +107,7 @@ class FileCheck:
         }
         notices = [notice for outcome in outcomes for notice in outcome.notices]
         unjudged = [*self.unjudged, *(words for outcome in outcomes for words in outcome.unjudged)]
-        # Beside a failure they decide no exit status, but must still be seen.
+        # A failure decides the exit status, so solutions with no verdict then become notices.
         has_failure = any(outcome.exit_status == 1 for outcome in outcomes)
         return replace(
             outcomes[0],

@@ -130,7 +130,7 @@ def _judge(name: str, module: Any, twin: Any, call: Arguments, options: Options)
 
 def _checked(name: str, module: Any, twin: Any, call: Arguments, options: Options) -> Row:
     row = Row(name, type(module).__name__, "pass")
-    # Parameters that are inputs make a replay file complete, but would hide any that the suspect has wrong.
+    # As inputs, parameters go into the replay file. But they replace the suspect's, so they must be equal already.
     own, others = (list(parameters_of_module(each).values()) for each in (twin, module))
     shares_parameters = not list(module.children()) and _are_identical(own, others)
     try:
@@ -205,7 +205,7 @@ def _copy_of_state(leaf: Any) -> Any:
 
 
 def _converted(call: Arguments, like: Arguments) -> Arguments:
-    """Each tensor like that in its place in the other call. One that only the other has, as a mask, is added."""
+    """Give each tensor the dtype and device that it has in `like`. Add any that only `like` has, such as a mask."""
 
     def convert(item: Any, other: Any) -> Any:
         if item is None and is_tensor(other):
@@ -266,7 +266,7 @@ def _buffers_kept(module: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _replaced(twins: Mapping[Any, Any]) -> Iterator[None]:
-    """For this time, modules that have their verdict answer as their twins do."""
+    """Make each module call its twin for a while, so that its faults aren't blamed on the module around it."""
     own = {module: vars(module).get("forward") for module in twins}
     try:
         for module, twin in twins.items():

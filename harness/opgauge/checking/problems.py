@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from opgauge.adapters.kernel_file import names_in
 from opgauge.adapters.tensors import TensorBackend
 from opgauge.backend import Backend
 from opgauge.checking.call import Constructed, ExampleCall, Slot, map_leaves
@@ -19,9 +20,8 @@ from opgauge.contract import Contract
 from opgauge.dtypes import DTYPES
 from opgauge.errors import SetupError
 from opgauge.spec.functions import describe_exception, signature_of
-from opgauge.user_imports import import_file
 
-_SEED = 42  # A solution gets the reference's weights by drawing them in the same order, as KernelBench has it.
+_SEED = 42  # As in KernelBench, both models are made from one seed, and so get the same weights.
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Problem:
     device: str = ""  # of a KernelBench problem
 
     def candidate_in(self, path: Path) -> Function:
-        names = _names_in(path)
+        names = names_in(path)
         if self.device and "ModelNew" in names:
             return _constructed(names["ModelNew"], self.names, self.device)
         if not self.device and callable(found := names.get("candidate")):
@@ -45,7 +45,7 @@ class Problem:
 @functools.cache
 def load_problem(path: Path, device: str = "auto") -> Problem:
     """`device` is where a KernelBench problem runs. Any other says so itself, by where its inputs are."""
-    names = _names_in(path)
+    names = names_in(path)
     is_kernelbench = "reference" not in names and "Model" in names
     for name in ("get_inputs", "get_init_inputs") if is_kernelbench else ("reference", "inputs"):
         if name not in names:
@@ -90,7 +90,7 @@ def backend_for(problem: Path, solution: Path | None, op: str, contract: Mapping
 
 def load_object(address: str) -> Any:
     file, _, name = address.rpartition(":")
-    return _names_in(Path(file))[name] if file.endswith(".py") else pkgutil.resolve_name(address)
+    return names_in(Path(file))[name] if file.endswith(".py") else pkgutil.resolve_name(address)
 
 
 def load_array(file: Path, name: str, dtype: str, device: str = "", is_complex: bool = False) -> Any:
@@ -101,15 +101,6 @@ def load_array(file: Path, name: str, dtype: str, device: str = "", is_complex: 
     import torch  # noqa: F401 - which `to_tensor` expects to find loaded
 
     return Slot(name, array, device=device, is_complex=is_complex).as_argument(to_tensor(array))
-
-
-def _names_in(path: Path) -> Mapping[str, Any]:
-    try:
-        return vars(import_file(path))
-    except SetupError:
-        raise
-    except (Exception, SystemExit) as error:
-        raise SetupError(f"{path} can't be imported: {describe_exception(error)}") from error
 
 
 def _from_kernelbench(names: Mapping[str, Any], wanted: str) -> Problem:

@@ -24,7 +24,7 @@ from opgauge.spec.model import Attributes, Inputs, Operation, layouts_of
 
 UNSOUND = "the reference itself is outside the bound"
 _FAR_WORSE = 32  # A candidate whose error is so many times the reference's is wrong even there.
-_WITH_OTHER_DATA = (ORDINARY, "whole_tiles")  # Other data on the same memory shows stale state in any case alike.
+_WITH_OTHER_DATA = (ORDINARY, "whole_tiles")  # These get a second call on other data, which shows stale state.
 
 
 class _LeftOut(SetupError):

@@ -43,7 +43,7 @@ class Options:
     hold: Collection[str] = ()
     parameters: bool = True
     effort: float = 1
-    max_failures: int = 12  # More add time, and little to the diagnosis.
+    max_failures: int = 12  # Further failures take time, and add little to the diagnosis.
     seed: int = 0
     shrink: float = 1  # seconds
     timeout: float = DEFAULT_TIMEOUT  # for a call in a worker

@@ -20,7 +20,7 @@ _STEPS_AWAY = (1, 2, 3, 6, 13, 20, 31)
 
 @dataclass(frozen=True)
 class Size:
-    """Axes that change together. Each has a whole multiple of the size as its length."""
+    """A size that some axes share. The length of each is its factor times the size."""
 
     name: str
     factors: Mapping[Axis, int]

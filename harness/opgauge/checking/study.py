@@ -55,7 +55,7 @@ class ReferenceStudy:
         return sum(math.prod(_shape(shape, point)) for shape in (*self._inputs, *self._outputs))
 
     def work(self, point: Point, limit: float) -> float | None:
-        """Of one run; infinite past the limit, and None if the reference refuses these sizes."""
+        """The work of one run. It is infinite past the limit, and None if the reference refuses these sizes."""
         tally = Tally(limit)
         try:
             self.call.measure(self._arrays(point), tally)
@@ -103,10 +103,12 @@ class ReferenceStudy:
             point = point | {name: halves[name]}
 
     def _climb(self) -> tuple[Point, Tally, Point]:
-        """Handy sizes with the tally of a run there, and the largest sizes that there is time and memory for."""
+        """Sizes that are cheap enough for many cases, the tally of a run at those, and the largest affordable sizes."""
         rungs = [point for point in self._ladder() if point == self.example or self._is_worth_trying(point)][::-1]
-        handy, first = rungs[0], self._watched(rungs[0])
-        tally, largest = first, handy
+        handy = rungs[0]
+        first = self._watched(rungs[0])
+        tally = first
+        largest = handy
         costs = [max(first.elements, 1)]
         for point in rungs[1:]:
             if costs[-1] < _WORTH_MEASURING and (tally is first or costs[-1] < _HANDY or self._is_huge()):
@@ -157,7 +159,7 @@ class ReferenceStudy:
         return tally
 
     def _ragged(self) -> Point:
-        """Close to the handy sizes, but odd multiples of their steps, and all different."""
+        """Close to the aligned sizes, but odd multiples of their steps, and all different."""
         point = dict(self.aligned)
         for size in self.shapes.free:
             count = point[size.name] // size.step

@@ -46,12 +46,16 @@ class _Call:
 
 class Cluster:
     def __init__(self, address: str, send: Sequence[Path] = ()) -> None:
-        self.address, self.send, self.run = address, send, secrets.token_hex(8)
+        self.address = address
+        self.send = send
+        self.run = secrets.token_hex(8)
         self.machines: dict[str, Survey] = {}  # by name: all that have taken part
         self.notices: list[str] = []
         self._members: dict[str, tuple[Survey | None, Any]] = {}  # by address, with the future that keeps the run there
         self._threads: dict[str, int] = {}
-        self._lock, self._refreshed, self._closed = threading.Lock(), 0.0, False
+        self._lock = threading.Lock()
+        self._refreshed = 0.0
+        self._closed = False
         logging.getLogger("distributed").setLevel(logging.CRITICAL)  # we report what matters, once
         warnings.filterwarnings("ignore", "Mismatched versions")
         try:
@@ -83,7 +87,8 @@ class Cluster:
 
     def execute(self, tasks: Iterable[CaseTask], batch: int) -> Generator[Any, None, None]:
         """Results as they come. `tasks` is read as workers become free, and sent `batch` at a time."""
-        batches, running = self._batches(iter(tasks), batch), set[futures.Future[list[Any]]]()
+        batches = self._batches(iter(tasks), batch)
+        running = set[futures.Future[list[Any]]]()
         pool = futures.ThreadPoolExecutor(_MOST_IN_FLIGHT)
         try:
             while True:
@@ -134,7 +139,8 @@ class Cluster:
     def _perform(self, tasks: Sequence[CaseTask]) -> list[Any]:
         """A batch's results count only when all are back, so a lost worker loses none and doubles none."""
         needs = {(backend.label, task.case.op) for task in tasks for backend in task.backends}
-        labels, packed = " and ".join(sorted({label for label, _ in needs})), shipping.pack(tasks)
+        labels = " and ".join(sorted({label for label, _ in needs}))
+        packed = shipping.pack(tasks)
         for _ in range(_ATTEMPTS):
             workers = self._wait_for(lambda: self._able(needs), f"a worker that has {labels}")
             try:
@@ -177,7 +183,8 @@ class Cluster:
             self._refreshed = time.monotonic()
 
     def _admit(self, address: str, survey: Survey, future: Any) -> None:
-        self.machines[survey.name], self._members[address] = survey, (survey, future)
+        self.machines[survey.name] = survey
+        self._members[address] = (survey, future)
         if survey.facts["numpy"] != np.__version__:
             self.notices.append(f"{survey.name} has NumPy {survey.facts['numpy']}, which may draw other inputs")
 

@@ -1,4 +1,4 @@
-"""A run's presence on one Dask worker: its files, and a judge for each busy thread."""
+"""What a Dask worker holds for one run: its files, and a judge for each busy thread."""
 
 import contextlib
 import functools
@@ -53,7 +53,7 @@ class Survey:
 
 
 def fingerprints(packages: Iterable[str]) -> dict[str, str]:
-    """Of the code that makes inputs and verdicts, which must be the same everywhere."""
+    """A hash of each package's code. All machines must agree on it, or inputs and verdicts could differ."""
 
     def digest(package: str) -> str:
         spec = importlib.util.find_spec(package)
@@ -84,7 +84,8 @@ def settle(run: str, wanted: Mapping[str, str], packed: bytes) -> Survey:
         if digest != wanted[package]:
             raise SetupError(f"its {package} is missing, or differs from this machine's")
     worker = get_worker()
-    task, key = worker.get_current_task(), (run, worker.address)
+    task = worker.get_current_task()
+    key = (run, worker.address)
     remote = _runs[key] = _RemoteRun(packed, worker.local_directory, f"{worker.name} on {socket.gethostname()}")
 
     def watch() -> None:
@@ -118,7 +119,9 @@ def _describe(runner: CaseRunner, sources: Sequence[Source]) -> list[Description
 class _RemoteRun:
     def __init__(self, packed: bytes, scratch: str, name: str) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="opgauge-", dir=scratch, ignore_cleanup_errors=True)
-        self.name, self.root, self.is_closed = name, Path(self._folder.name).absolute(), False
+        self.name = name
+        self.root = Path(self._folder.name).absolute()
+        self.is_closed = False
         job: Job = shipping.unpack(packed, self.root)
         shipping.write_out(job.files)
         job.folder.mkdir(parents=True, exist_ok=True)

@@ -63,7 +63,7 @@ def portable(source: Source) -> Source:
 
 
 def pack(value: Any) -> bytes:
-    """A pickle in which every path is left open."""
+    """A pickle whose paths `unpack` can move under a worker's own folder."""
 
     class Packer(pickle.Pickler):
         def persistent_id(self, item: Any) -> str | tuple[str, int] | None:

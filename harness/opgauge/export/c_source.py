@@ -20,7 +20,7 @@ _FIXED_FILES = (glue.HEADER, *(Path(__file__).with_name(f"opgauge_check.{suffix}
 
 
 def c_files(cases: Sequence[ExportedCase], mapping: MappingFile, export_id: str) -> dict[str, str]:
-    """By name."""
+    """The text of each C file of an export, by its name."""
     text = _Tables(cases, mapping).text(export_id)
     return {path.name: path.read_text() for path in _FIXED_FILES} | {"opgauge_cases.c": text}
 
@@ -119,7 +119,7 @@ def _rows(rows: Iterable[str]) -> str:
 
 
 def _string(text: str) -> str:
-    """Any other character could end the string or start an escape, so it is written by its number."""
+    """A C string literal. All but plain characters are octal escapes, so that a user's text can't become code."""
     characters = (
         chr(b) if chr(b).isascii() and (chr(b).isalnum() or chr(b) in "_/:.+- ") else f"\\{b:03o}"
         for b in text.encode()

@@ -24,8 +24,8 @@ from opgauge.rounding.levels import Precision
 from opgauge.run.case_judge import OWN, CaseJudge
 from opgauge.spec.model import Layout, Operation
 
-WORD_BITS = 32  # The target's is not known, and a number that fits in these fits in any.
-# At least what the structures of opgauge_check.h take, with names and padding, on a 64-bit processor.
+WORD_BITS = 32  # The target's word size is unknown, so each `size_t` must fit in the smaller one.
+# Upper limits on the structures of opgauge_check.h, with their names and padding, on a 64-bit processor.
 _BYTES_OF_A_CASE = 256
 _BYTES_OF_AN_ARRAY = 208
 _BYTES_OF_A_VALUE = 24
@@ -120,7 +120,7 @@ class Chooser:
             with np.errstate(all="ignore"):
                 bounds = judge.output_judge(OWN).widest_bounds(fitted.contract.level)
         except SetupError:
-            if fitted.case.is_automatic:  # which the spec's own code needn't be able to take
+            if fitted.case.is_automatic:  # A spec's code may refuse a case that its author didn't write.
                 return None
             raise
         outputs = {name: np.empty(*layout) for name, layout in output_layouts(op, fitted).items()}
@@ -158,7 +158,7 @@ def contracts_for(
 
 
 def single_call(op: Operation, case: Case, seed: int) -> CaseData:
-    """A case without its further calls, for which a small machine has no room."""
+    """A case's data without the further calls on other data, for which a small machine has no room."""
     return replace(make_data(op, case, seed), other_inputs=None, other_attributes=None)
 
 

@@ -62,7 +62,7 @@ class KernelCaller:
             raise
         except (Exception, SystemExit) as error:
             raise SetupError(f"the backend {source.label} can't be loaded: {describe_exception(error)}") from error
-        self.is_in_process = is_in_process  # so that sending the same outputs again costs nothing
+        self.is_in_process = is_in_process  # If not, outputs that repeat are sent only once.
         self.reraise = reraise
         self.ops: dict[str, Operation] = {}
         self._arenas: dict[str, Arena] = {}

@@ -64,7 +64,8 @@ class Guarded:
     def __init__(self, operand: Operand, arena: Arena, call: Call, skew: int, alignment: int, reads_past: int) -> None:
         self.operand = operand
         self._poison = call.poison
-        (shape, dtype), span = operand.layout, span_of(operand)
+        shape, dtype = operand.layout
+        span = span_of(operand)
         alignment = max(alignment, dtype.itemsize)
         if call.placement == "inside":
             start = -(-(_GUARD + skew * dtype.itemsize % 64) // alignment) * alignment
@@ -98,8 +99,9 @@ class Guarded:
         return self.operand.values is not None and not same_bits(self.array, self.operand.values)
 
     def stray_write(self) -> Fault | None:
-        """Any write outside the elements. This spoils them, so copy them first."""
-        poison, name = bytes([self._poison]), self.operand.name
+        """Any write outside the elements. Looking may overwrite the elements, so copy them first."""
+        poison = bytes([self._poison])
+        name = self.operand.name
         if reach := len(self._after.tobytes().rstrip(poison)):
             where = f"up to {reach} bytes past the end of {name}"
         elif reach := len(self._before.tobytes().lstrip(poison)):

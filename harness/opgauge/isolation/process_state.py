@@ -12,7 +12,7 @@ _PROBES = (1.0, 2.0**-53 + 2.0**-80, 2.0**-60, 2.0**-1022, 2.0**-1060)
 
 
 def floating_point_mode() -> str:
-    """As arithmetic shows it, which works on every processor. It is empty for the usual mode."""
+    """The mode in words, or nothing for the usual one. It is found by arithmetic, which works on any processor."""
     one, over_half, far_under_half, smallest_normal, subnormal = _PROBES
     flushes_results = not any(struct.pack("d", smallest_normal / 2))
     flushes_inputs = subnormal * 2.0**100 == 0

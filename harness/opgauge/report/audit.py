@@ -15,6 +15,12 @@ def _score(subjects: Sequence[Subject], is_right: bool) -> tuple[str, str]:
     return f"{sum(judged)} of {len(judged)}", "green" if all(judged) else "bold red"
 
 
+def _mistake(subject: Subject) -> str:
+    if subject.failure:
+        return "false alarm"
+    return "survivor" if subject.passes or subject.slip else "never ran"
+
+
 def show_audit(subjects: Sequence[Subject], waived: Waived) -> None:
     by_op = {op: [s for s in subjects if s.op == op] for op in sorted({subject.op for subject in subjects})}
     rows: list[list[Cell]] = [[op, _score(own, False), _score(own, True)] for op, own in by_op.items()]
@@ -22,18 +28,8 @@ def show_audit(subjects: Sequence[Subject], waived: Waived) -> None:
     say()
     for subject in subjects:
         if subject.misjudged:
-            title = (
-                "false alarm"
-                if subject.failure
-                else "never ran"
-                if not (subject.passes or subject.slip)
-                else "survivor"
-            )
-            say(
-                (title, "bold red"),
-                f"  {subject.op}  {subject.source.label}",
-                f": {subject.advice}" * bool(subject.advice),
-            )
+            advice = f": {subject.advice}" * bool(subject.advice)
+            say((_mistake(subject), "bold red"), f"  {subject.op}  {subject.source.label}", advice)
             if subject.failure:
                 say(f"  {subject.failure.case}: {subject.failure.reason}")
             elif slip := subject.slip:

@@ -19,10 +19,12 @@ _SHOWN_SPANS = 6
 
 class SweepReport:
     def __init__(self, plan: RunPlan, sweeps: Collection[Sweep], seconds: float) -> None:
-        self.plan, self.seconds = plan, seconds
+        self.plan = plan
+        self.seconds = seconds
         self.rows = [(sweep, plan.settle(sweep.result())) for sweep in sweeps]
         results = [result for _, result in self.rows]
-        self.counts, self.notices = count_statuses(results), plan.notices(results)
+        self.counts = count_statuses(results)
+        self.notices = plan.notices(results)
         if unfinished := sum(not sweep.is_complete for sweep in sweeps):
             self.notices.append(f"interrupted: {unfinished} of {len(sweeps)} sweeps did not finish")
         self.interrupted = bool(unfinished)
@@ -54,7 +56,8 @@ def _input(sweep: Sweep, position: int) -> str:
 
 
 def _row(sweep: Sweep, result: Result) -> list[Cell]:
-    tally, names = sweep.tally, (result.case, result.backend)
+    tally = sweep.tally
+    names = (result.case, result.backend)
     counts = [f"{count:,}" for count in (tally.judged, tally.failed, tally.flushed)]
     largest = [f"{tally.largest.ulps:.3g}", _input(sweep, tally.largest.position)] if tally.largest else ["-", "-"]
     scores = [share_text(tally.share), figure(tally.stats.snr_bits, ".1f", "exact")] if tally.judged else ["-", "-"]
@@ -83,7 +86,8 @@ def _entry(sweep: Sweep, result: Result) -> dict[str, Any]:
     def example(one: Example) -> dict[str, Any]:
         return {"input": point(one.position), "got": one.got, "expected": one.expected, "ulp": one.ulps}
 
-    tally, names = sweep.tally, ("backend", "op", "case", "status", "reason", "kind", "expected", "printed")
+    tally = sweep.tally
+    names = ("backend", "op", "case", "status", "reason", "kind", "expected", "printed")
     return {name: getattr(result, name) for name in names} | {
         "machines": sorted(sweep.machines),
         "inputs": len(sweep.positions),

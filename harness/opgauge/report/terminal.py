@@ -34,7 +34,8 @@ def table(header: Sequence[str], rows: Sequence[Sequence[Cell]], left: int = 1) 
     parts: list[Cell] = []
     for line in lines:
         for column, (text, style) in enumerate(line):
-            padding, is_last = " " * (widths[column] - cell_len(text)), column == len(header) - 1
+            padding = " " * (widths[column] - cell_len(text))
+            is_last = column == len(header) - 1
             parts += [(text, style), padding * (not is_last)] if column < left else [padding, (text, style)]
             parts.append("\n" if is_last else "  ")
     say(*parts[:-1])
@@ -51,7 +52,8 @@ def progress(total: int, animated: bool = True) -> Iterator[Callable[[str, bool]
 
     columns = (bars.BarColumn(24), bars.MofNCompleteColumn(), bars.TextColumn("{task.description}", markup=False))
     with bars.Progress(bars.SpinnerColumn(), *columns, console=console, transient=True, auto_refresh=animated) as bar:
-        task, failures = bar.add_task("", total=total), 0
+        task = bar.add_task("", total=total)
+        failures = 0
 
         def advance(name: str, failed: bool) -> None:
             nonlocal failures
@@ -131,7 +133,8 @@ def _show_failures(section: Section) -> None:
 
 
 def finding_lines(section: Section, finding: Finding) -> list[str]:
-    worst, failed = section.result(finding.worst), {*finding.cases}
+    worst = section.result(finding.worst)
+    failed = {*finding.cases}
     lines = [finding.pattern, f"worst: {case_text(worst)}", f"  {worst.reason}", *printed_lines(worst)]
     machines = sorted({result.machine for result in section.results if result.case in failed} - {""})
     lines += [f"on: {'; '.join(machines)}"] * bool(machines)

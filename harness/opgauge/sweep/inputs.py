@@ -59,14 +59,14 @@ def as_input(op: Operation, values: Array) -> Array:
 
 
 def sweep_cases(op: Operation, settings: Mapping[str, Node], timeout: float) -> list[Case]:
-    """None if the operation isn't elementwise, and none for a dtype with too many inputs."""
+    """The cases that can be swept: those that are elementwise, in a dtype of at most `MAX_BITS` bits."""
     cases = [case for case in sweeps_of(op, settings) if 8 * DTYPES[case.dtype].itemsize <= MAX_BITS]
     with contextlib.closing(JudgeProcess([op], 0, timeout)) as judge:  # where a reference that hangs can be stopped
         return [case for case in cases if judge.call(_is_elementwise, case)]
 
 
 def _is_elementwise(runner: CaseRunner, case: Case) -> bool:
-    """The reference tells: each input must give on its own what it gives among others."""
+    """Whether the reference gives the same result for a value alone as for that value in a row of others."""
     op = runner.ops[case.op]
     dtype = DTYPES[case.dtype]
     values = round_to(np.random.default_rng(0).uniform(0, 4, 6) * [1, -1, 1, 9, -1, 30], dtype)

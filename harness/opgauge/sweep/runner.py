@@ -69,7 +69,9 @@ class Sweep:
 
 class Sweeper:
     def __init__(self, plan: RunPlan, between: tuple[float, float] | None = None) -> None:
-        self.plan, self.sweeps, ops = plan, dict[tuple[str, str], Sweep](), {op.name: op for op in plan.ops}
+        self.plan = plan
+        self.sweeps: dict[tuple[str, str], Sweep] = {}  # by case and backend
+        ops = {op.name: op for op in plan.ops}
         for case, backend in ((task.case, backend) for task in plan.tasks for backend in task.backends):
             if positions := positions_between(between, DTYPES[case.dtype]):
                 output = case.blank_arrays(ops[case.op])[1][0].dtype

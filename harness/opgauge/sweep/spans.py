@@ -24,7 +24,7 @@ class Example:
 
 @dataclass(frozen=True)
 class Span:
-    """Its first and last inputs fail, and `failed` in all."""
+    """A range of inputs whose first and last fail. `failed` counts all in it that do."""
 
     first: int
     last: int

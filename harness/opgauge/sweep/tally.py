@@ -64,7 +64,7 @@ class Block:
         self._tallies: dict[tuple[bytes, Precision], Tally] = {}
 
     def tally(self, y: Array, precision: Precision, is_shared: bool) -> Tally:
-        """Kernels agree on whole blocks wherever a function is flat, and then one verdict does for all."""
+        """Backends that give the same outputs share a verdict. That is common wherever a function is flat."""
         if (key := (y.tobytes() if is_shared else b"", precision)) not in self._tallies:
             with np.errstate(all="ignore"):
                 try:

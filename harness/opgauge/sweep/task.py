@@ -78,7 +78,8 @@ class _SweptKernel:
 
     def outputs(self, x: Array, positions: range) -> Array | None:
         """None if a call gave none, which ends the sweep."""
-        size, parts = math.prod(self.shape), []
+        size = math.prod(self.shape)
+        parts = []
         for at in range(0, len(x), size):
             judge, seen = self._call(x[at : at + size])
             if seen[0].faults or seen[0].outputs is None:
@@ -101,7 +102,7 @@ class _SweptKernel:
             return Tally(skip=": ".join(skip))
         fault, *others = judge.verdict(seen, self.fitted.contract).faults
         dtype = DTYPES[case.dtype]
-        while len(positions) > 1 and fault.kind in ("crash", "error"):  # the others are too slow, or blame no input
+        while len(positions) > 1 and fault.kind in ("crash", "error"):  # A hang would take too long to bisect.
             halves = positions[: len(positions) // 2], positions[len(positions) // 2 :]
             if not (half := next((h for h in halves if self._call(values_at(h, dtype))[1][0].outputs is None), None)):
                 break

@@ -1,11 +1,9 @@
-"""A mapping as a backend."""
+"""The backend that calls the C functions of a mapping."""
 
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from opgauge.adapters.c import sanitizer
 from opgauge.adapters.c.build import Toolchain
@@ -22,13 +20,14 @@ from opgauge.errors import SetupError, unknown
 from opgauge.faults import Fault
 from opgauge.spec.document import Place
 from opgauge.spec.model import Attributes, Inputs, Operation
+from opgauge.staging import aligned_bytes
 
 SCRATCH_ALIGNMENT = 16  # as `malloc` gives
 
 
 class CBackend(Backend):
     def __init__(self, mapping: MappingFile, sanitize: bool = False, driver: type[BuiltDriver] | None = None) -> None:
-        """A sanitizer must be there from the start of a process, so it needs a driver, as a runner does."""
+        """Kernels run in this process, unless they need a driver: on a runner, or under a sanitizer or a debugger."""
         self.name = mapping.name
         self.mapping = mapping
         self.on_host = not mapping.runner
@@ -44,7 +43,7 @@ class CBackend(Backend):
 
     def supports(self, op: Operation) -> bool:
         entries = self.mapping.entries(op)
-        # A plain call into a shared library has always been allowed to reach the libraries that it needs.
+        # An entry that is one call into a built library may name a symbol of that library's dependencies, as in 0.1.0.
         is_plain = self._library and not self.mapping.sources
         if checked := [entry for entry in entries if not (is_plain and entry.is_one_call)]:
             check_symbols(self._toolchain, checked)
@@ -79,7 +78,7 @@ class CKernel(Kernel):
         self.attributes = attributes
         self.allocate: Allocate = self._plain_scratch  # A caller that has guarded memory can offer that instead.
         self.report: Callable[[Fault], None] = _raise  # gets each fault that the driver saw
-        self.reuses_handle = False  # whether a handle is run twice, which shows what it wrongly keeps from one run
+        self.reuses_handle = False  # If so, each handle is run twice, which shows state that the first run leaves.
         self._alignment = max(SCRATCH_ALIGNMENT, *(entry.contract.alignment for entry in entries))
 
     def upload(self, inputs: Inputs, out: Sequence[Array]) -> tuple[Invocation, tuple[Array, ...]]:
@@ -106,8 +105,7 @@ class CKernel(Kernel):
         return out
 
     def _plain_scratch(self, name: str, size: int) -> Array:
-        memory = np.empty(size + self._alignment, np.uint8)
-        return memory[-memory.ctypes.data % self._alignment :][:size]
+        return aligned_bytes(size, self._alignment)
 
 
 def _raise(fault: Fault) -> None:

@@ -1,6 +1,6 @@
-"""Runs a mapping's compiler, behind a cache that knows every file that went into each product.
+"""Runs a mapping's compiler. What it builds is cached until a file that went into it changes.
 
-A worker is replaced after each crash of its kernel, and could not afford to compile it every time.
+Each crash of a kernel starts a new worker, and compiling for each would take too long.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ from opgauge.adapters.c.mapping import MappingFile
 from opgauge.errors import SetupError
 from opgauge.files import write_atomically
 
-# What our own code is called. As there is no such file, debuggers and reports pass over it on the way to the user's.
+# The file name that our own C gets in debug information. No such file exists, so gdb and reports skip its frames.
 GENERATED_FILE = "opgauge-generated.c"
 _SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "PATH")
 _SHOWN_LINES = 20  # of a compiler's complaint
@@ -82,7 +82,7 @@ class Toolchain:
         return self._make(f"link {self.mapping.code_name}", arguments, suffix)
 
     def _make(self, what: str, arguments: Sequence[str], suffix: str) -> Path:
-        """The product's name follows from its content, since a process can load only one library of each name."""
+        """The result is named by a hash of its content, since a process loads each library name only once."""
         command = [*self._command, *arguments]
         program = self._program()
         key = digest(repr([self.mapping.folder, program, command, *map(os.environ.get, _SEARCH_PATHS)]).encode())
@@ -98,7 +98,7 @@ class Toolchain:
                 made.unlink()
             else:
                 made.replace(product)
-            if all(path.stat().st_ctime_ns < started for path in read):  # or one was edited meanwhile
+            if all(path.stat().st_ctime_ns < started for path in read):  # A file edited meanwhile must build again.
                 stamps = {str(path): _stamp(path) for path in (*read, product)}
                 write_atomically(stem.with_suffix(".json"), json.dumps({"product": str(product), "stamps": stamps}))
         return product
@@ -135,7 +135,7 @@ def _prerequisites(rule: str) -> list[str]:
 
 
 def _stamp(path: Path) -> list[int]:
-    """Unlike the time of modification, that of the last change can't be set back, as `cp -p` and `tar` would."""
+    """Changes when the file does. It has ctime, since `cp -p` and `tar` set mtime back."""
     status = path.stat()
     return [status.st_ino, status.st_size, status.st_ctime_ns]
 

@@ -36,7 +36,7 @@ def number_type(node: Node, name: str) -> str:
 
 
 def convert(type: str, given: Any, source: Expression, word_bits: int) -> Any:
-    """As a ctypes object. `source` is the expression that gave the value."""
+    """The value as a ctypes object. `source` is the expression that gave it, for errors."""
     try:
         if type == "string":
             return ctypes.create_string_buffer(given.encode())
@@ -55,7 +55,7 @@ def ctypes_type(type: str, word_bits: int) -> Any:
 
 @dataclass(frozen=True)
 class ElementType:
-    """The type of an argument or a result that holds an array's elements themselves: one, or a vector of them."""
+    """The C type of elements that are passed or returned by value: a scalar such as `float`, or a SIMD vector."""
 
     name: str
     lane: str  # the C type of one element

@@ -1,4 +1,4 @@
-"""One call of a C kernel with all its values worked out, and what can make such a call."""
+"""One call of a C kernel with all its values worked out, and the base classes of the two ways to make it."""
 
 import ctypes
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -44,10 +44,10 @@ class BoundCall:
 
 
 class Invocation:
-    """A call that is ready to be made. A step raises what the status of a function stands for."""
+    """A call that is ready to be made. If a C function reports a failure, its step raises `Function.failure`."""
 
     def __init__(self) -> None:
-        # Only a driver gives these, since nothing here can see its process or its clock.
+        # Only a driver sets these. For a call in this process, the caller watches and times it.
         self.faults: list[Fault] = []
         self.seconds: float | None = None
 
@@ -70,7 +70,7 @@ class Program:
         raise NotImplementedError
 
     def restart(self) -> bool:
-        """Give the kernels a new process, if they have one of their own. Says whether they have."""
+        """Give the kernels a new process. False if they run in this one, and so can't have another."""
         return False
 
 
@@ -81,11 +81,11 @@ def bind(
     allocate: Allocate,
     word_bits: int,
 ) -> BoundCall:
-    """With the first entry that takes the call. `arguments` are its inputs, its outputs and its attributes."""
+    """Bind a call to the first entry that takes it. `arguments` are its inputs, its outputs and its attributes."""
     inputs, out, attributes = arguments
     scope = {name: a.default for name, a in op.attributes.items()} | op.bind(layouts_of(inputs), attributes)
     for tensor, array in zip(op.inputs, inputs, strict=True):
-        # C can't see this for itself.
+        # A C function gets only a pointer, so it can't refuse a wrong dtype itself.
         if array is not None and tensor.dtype in DTYPES and name_of(array.dtype) not in (tensor.dtype, *tensor.also):
             raise ValueError(f"{tensor.name} must be {tensor.dtype}")
     for entry in entries:

@@ -11,7 +11,7 @@ from opgauge.errors import SetupError
 
 
 def library_arguments(mapping: MappingFile, is_portable: bool) -> list[str]:
-    """For the linker. What it makes looks for a shared library by its path, or by its name if it `is_portable`."""
+    """The linker's arguments for the mapping's library. If `is_portable`, it is later found by name, not by path."""
     if mapping.library and not mapping.library.is_file():
         raise mapping.fields["library"].error(f"there is no file {mapping.library}")
     if library := mapping.library:

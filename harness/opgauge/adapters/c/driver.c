@@ -49,7 +49,7 @@ struct arena {
 static int requests, replies;
 static struct buffer buffers[MOST_OPERANDS];
 static struct arena arenas[MOST_OPERANDS];
-static volatile int *is_between_messages; /* The parent sees it too: only then can another child take over. */
+static volatile int *is_between_messages; /* Shared with the parent, which replaces a child only if this is set. */
 
 static void fail(const char *why) {
     fprintf(stderr, "opgauge's driver: %s\n", why);
@@ -146,7 +146,7 @@ static void receive_values(struct opgauge_value *values, int count) {
     }
 }
 
-/* As arithmetic shows it: a bit for each of the FLOATING_POINT_MODES in faults.py. */
+/* The mode, found by trying some arithmetic: a bit for each of the FLOATING_POINT_MODES in faults.py. */
 static int floating_point_mode(void) {
     volatile float one = 1, smallest_normal = 0x1p-126f, subnormal = 0x1p-140f;
     int traps = 0;

@@ -25,7 +25,7 @@ _DONE, _ENDED, _NO_MEMORY, _REPORT = range(4)  # the kinds of reply
 
 
 def build_driver(toolchain: Toolchain, entries: Sequence[Entry]) -> Path:
-    """Gives the folder that has all of it."""
+    """Gives a folder with the driver and any shared library that it needs."""
     mapping = toolchain.mapping
     library = mapping.library
     ours = [toolchain.compile_ours(text) for text in (SOURCE.read_text(), glue(entries, is_linked=True))]
@@ -87,7 +87,7 @@ class RunningDriver(BuiltDriver):
 
     def restart(self) -> bool:
         if self._connection and self._is_initialized:
-            with contextlib.suppress(KernelLost):  # which is the driver's answer
+            with contextlib.suppress(KernelLost):  # The driver answers that its process has ended.
                 self._exchange(self._connection, None, Invocation())
         return True
 
@@ -110,7 +110,7 @@ class RunningDriver(BuiltDriver):
         try:
             connection.send([*request.parts()] if request else [RESTART])
             failure = self._receive(connection, request, invocation)
-        except BaseException as error:  # After Ctrl-C too, the next reply would be that to an earlier request.
+        except BaseException as error:  # Also on Ctrl-C, or the next call would read this one's reply.
             self._forget_connection()
             if isinstance(error, Disconnected):
                 raise KernelLost(Fault("crash", str(error))) from None
@@ -134,7 +134,7 @@ class RunningDriver(BuiltDriver):
             if not goes_on:
                 raise Disconnected(cause)
             self._is_initialized = False
-            # A report says more than that the sanitizer then ended the process.
+            # If the sanitizer ended the process, its report says more than the exit status does.
             is_explained = invocation.faults and cause == sanitizer.ENDING
             failure = KernelLost(invocation.faults.pop() if is_explained else Fault("crash", cause))
         else:

@@ -34,7 +34,7 @@ def glue(entries: Sequence[Entry], is_linked: bool) -> str:
     vectors = {operand.type for entry in entries for operand in entry.operands if isinstance(operand, Elements)}
     lines = [_PRELUDE, *(_typedefs(type) for type in sorted(vectors, key=str) if type.lanes > 1)]
     lines += ["#ifdef __cplusplus", 'extern "C" {', "#endif"]
-    # Under names of our own, they can't clash with the types that a compiler knows for the C library.
+    # Declared under names of our own, since a compiler knows the type of a function such as `expf`.
     lines += [f'void opgauge_symbol_{i}(void) __asm__("{name}");' for i, name in enumerate(symbols) if is_linked]
     addresses = ", ".join(f"opgauge_symbol_{i}" if is_linked else "0" for i in range(len(symbols)))
     lines += [f"void (*volatile opgauge_functions[])(void) = {{{addresses}}};", ""]

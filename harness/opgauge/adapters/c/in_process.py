@@ -17,7 +17,7 @@ from opgauge.adapters.c.functions import Function
 from opgauge.adapters.c.glue import glue, symbols_of
 
 _WORD_BITS = 8 * ctypes.sizeof(ctypes.c_void_p)
-_initialized: set[tuple[int, str]] = set()  # A library that is loaded again is still the same one.
+_initialized: set[tuple[int, str]] = set()  # so that `init` runs once, however often a library is loaded
 
 
 class _Value(ctypes.Structure):
@@ -67,7 +67,7 @@ class Library:
         named = library_arguments(mapping, is_portable=False)
         # The linker would drop whatever nothing refers to yet.
         libraries = ["-Wl,--no-as-needed,--whole-archive", *named, "-Wl,--no-whole-archive"]
-        if mapping.library and not is_static:  # Once it is loaded, the loader won't look for another of its name.
+        if mapping.library and not is_static:  # Load it first, so that no installed library takes its place.
             self._load(mapping.library)
         # Without -Bsymbolic, the sources' calls to their own `expf` would go to the one that Python has loaded.
         return self.toolchain.link(["-shared", "-Wl,-Bsymbolic", *self.toolchain.compile_sources(), *libraries], ".so")
@@ -93,7 +93,7 @@ class Library:
 
 
 class InProcessProgram(Program):
-    """Entries that are one call need no compiler."""
+    """ctypes calls an entry that `is_one_call` directly, so that needs no compiler. The others go through glue."""
 
     word_bits = _WORD_BITS
 

@@ -30,7 +30,7 @@ class MappingFile:
                 "expected either `library`, a file beside this one, or `system_library`, an installed one, "
                 "or `source`, files to compile"
             )
-        self.code: Node = next(fields[key] for key in _CODE_KEYS if key in fields)  # to blame if they can't be had
+        self.code: Node = next(fields[key] for key in _CODE_KEYS if key in fields)  # the line for errors in building
         self.sources = [self.folder / name for name in self.words("source")]
         self.library = self.folder / fields["library"].text() if "library" in fields else None
         self.system_library = fields["system_library"].text() if "system_library" in fields else None
@@ -86,5 +86,5 @@ class MappingFile:
 
 
 def _plain(path: Path) -> Path:
-    """Without `..`. Links stay, since a cluster's workers get each file under the name by which it is wanted."""
+    """Without `..`. Links aren't resolved, since a cluster's worker needs each file under the name that includes it."""
     return Path(os.path.normpath(path))

@@ -56,7 +56,7 @@ class Connection:
         return data
 
     def close(self) -> None:
-        """The driver ends when its input does. That reaches it on another machine too, as killing the runner can't."""
+        """Close the driver's input first, which ends it. Killing ssh or adb alone could leave it running."""
         for stream in (self._requests, self._replies):
             with contextlib.suppress(OSError):
                 stream.close()
