@@ -20,10 +20,12 @@ Backends = Annotated[
 Ops = Annotated[list[str] | None, _option("--op", metavar="NAME", help="Only this operation. Repeatable.")]
 Keyword = Annotated[str, _option("-k", metavar="EXPR", help="Only cases whose id matches, as in pytest.")]
 DTypes = Annotated[list[str] | None, _option("--dtype", metavar="T", help="Only this dtype. Repeatable.")]
-Suite = Annotated[str, _option("--suite", metavar="NAME", help="default, extreme, all, or a spec's own.")]
+Suite = Annotated[
+    str, _option("--suite", metavar="NAME", help="default, extreme, all, large, benchmark, or a spec's own.")
+]
 Specs = Annotated[list[Path] | None, _option("--specs", metavar="DIR", help="Add your own specs. Repeatable.")]
 Seed = Annotated[int, _option("--seed", metavar="N", help="Inputs depend on this and the case's id alone.")]
-Timeout = Annotated[float, typer.Option("--timeout", metavar="SECONDS", help="A case that takes longer is a hang.")]
+Timeout = Annotated[float, typer.Option("--timeout", metavar="SECONDS", help="A call that takes longer is a hang.")]
 Jobs = Annotated[
     int | None, typer.Option("--jobs", "-j", metavar="N", min=1, max=1024, help="Cases at once. [default: one a CPU]")
 ]
