@@ -18,6 +18,7 @@ from opgauge.errors import SetupError
 from opgauge.faults import VALUE_KINDS
 from opgauge.isolation.backend import IsolatedBackend
 from opgauge.isolation.record import Observation
+from opgauge.judge.blas import require_right_products
 from opgauge.judge.verdict import Verdict
 from opgauge.machine import available_memory
 from opgauge.plugins import Source
@@ -40,6 +41,7 @@ class CaseRunner:
         self, ops: Sequence[Operation], seed: int = 0, timeout: float = DEFAULT_TIMEOUT, owns_process: bool = False
     ) -> None:
         """If it `owns_process`, a spec's function that hangs ends that process, which nothing else could stop."""
+        require_right_products()
         self.ops = {op.name: op for op in ops}
         self.seed = seed
         self.timeout = timeout
@@ -87,7 +89,7 @@ class CaseRunner:
 
     def judge_of(self, fitted: Fit) -> CaseJudge:
         case = fitted.case
-        if (key := repr((case.id, case.parameters, fitted.moved))) not in self._judges:
+        if (key := repr((case.id, self.seed, case.parameters, fitted.moved))) not in self._judges:
             self._forget_all_but(case)
             with self.judging(case):
                 self._judges[key] = CaseJudge(self.ops[case.op], make_data(self.ops[case.op], case, self.seed))
