@@ -228,3 +228,17 @@ def test_listing(project):
 def test_help_imports_nothing_heavy(project):
     imported = project.command("--help", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     assert [name for name in ("numpy", "iree", "rich", "yaml") if f" {name}\n" in imported] == []
+
+
+def test_only_the_kernels_run_in_the_kernel_python(project):
+    options = with_halve(project, f"import sys\nassert 'other' in sys._xoptions\n{REFERENCE}")
+    project.write("specs/halve_reference.py", f"import sys\nassert 'other' not in sys._xoptions\n{REFERENCE}")
+    project.write("other", f'#!/bin/sh\nexec "{sys.executable}" -X other "$@"').chmod(0o755)
+
+    def run(python, status):
+        return project.command("run", *options, env=os.environ | {"OPGAUGE_KERNEL_PYTHON": python}, status=status)
+
+    assert "12 passed, 0 failed" in run("./other", 0)
+    assert "AssertionError" in run("", 2)
+    assert "there is no such program" in run("./missing", 2)
+    assert "must have opgauge installed" in run("false", 2)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -208,8 +209,18 @@ def test_aarch64_conforms_from_a_bundle(project):
     install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--upgrade"]
     subprocess.run([*install, "--target", f"{folder}/site", ROOT], check=True)
     project.command("compile", "-b", "iree-cpu:target=aarch64", "-o", "arm.bundle")
-    report = project.run(
-        "-b", "iree-cpu:bundle=arm.bundle", "-k", EMULATED, "--timeout", 600, python=f"{folder}/python"
-    )
+    backend = "-b", "iree-cpu:bundle=arm.bundle", "--timeout", 600
+    report = project.run(*backend, "-k", EMULATED, env=os.environ | {"OPGAUGE_KERNEL_PYTHON": f"{folder}/python"})
     assert_all_conform(report, len(chosen))
+    assert "aarch64" in report["environment"]["backends"]["iree-cpu:bundle=arm.bundle"]
+
+    # On a board the judge runs there too.
+    report = project.run(*backend, "-k", "matmul/long/", python=f"{folder}/python")
+    assert statuses(report).keys() == {"pass"}
     assert "aarch64" in report["environment"]["platform"]
+
+    # On the default processor of QEMU 7.2, OpenBLAS picks code that is wrong there.
+    broken = project.write("python", Path(folder, "python").read_text().replace("-cpu neoverse-n1", ""))
+    broken.chmod(0o755)
+    refusal = project.command("run", *backend, "-k", "matmul/long/", python=broken, status=2)
+    assert "NumPy gives a wrong float64 product" in refusal

@@ -9,7 +9,7 @@ from opgauge.bench.stopwatch import KeptCall, Round, Stopwatch, fault_of
 from opgauge.bench.workload import Workload
 from opgauge.errors import SetupError
 from opgauge.faults import Fault
-from opgauge.isolation.backend import LOAD_SECONDS, memory_limit
+from opgauge.isolation.backend import LOAD_SECONDS, kernel_python, memory_limit
 from opgauge.isolation.worker import Worker, WorkerLost
 from opgauge.plugins import Source
 from opgauge.spec.model import Operation
@@ -94,7 +94,8 @@ class TimingWorker:
     def _turn(self, step: Callable[[Worker[_Host]], Turn], seconds: float = 0) -> Turn:
         try:
             if not self._worker:
-                self._worker = Worker(functools.partial(_Host, self.source), max(LOAD_SECONDS, self.timeout))
+                make = functools.partial(_Host, self.source)
+                self._worker = Worker(make, max(LOAD_SECONDS, self.timeout), kernel_python())
                 self._loaded_memory = self._worker.memory
             self._worker.timeout = self.timeout + seconds
             self._worker.max_memory = memory_limit(self._loaded_memory, self._array_bytes)

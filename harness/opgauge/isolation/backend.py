@@ -3,9 +3,14 @@
 import collections
 import functools
 import math
+import os
+import shutil
+import sys
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+
+import threadpoolctl
 
 from opgauge.contract import Contract
 from opgauge.errors import SetupError
@@ -23,6 +28,25 @@ MEMORY_PER_INPUT_BYTE = 16
 
 def memory_limit(loaded: int, input_bytes: int) -> int:
     return loaded + MEMORY_ALLOWANCE + MEMORY_PER_INPUT_BYTE * input_bytes
+
+
+def kernel_python() -> str:
+    """The Python that loads backends. If it is an emulated one, the references are still computed at full speed."""
+    if not (name := os.environ.get("OPGAUGE_KERNEL_PYTHON")):
+        return sys.executable
+    if not (path := shutil.which(name)):
+        raise SetupError(f"OPGAUGE_KERNEL_PYTHON is {name!r}, and there is no such program")
+    return path
+
+
+def _start_caller(source: Source) -> KernelCaller:
+    """There is a worker for each core, so threads that spin while they wait would take most of the others' time.
+
+    Only NumPy's BLAS is loaded yet. The kernel's own libraries keep all their threads, so that a race still shows.
+    """
+    threadpoolctl.threadpool_limits(1)
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    return KernelCaller(source)
 
 
 class IsolatedBackend:
@@ -90,7 +114,8 @@ class IsolatedBackend:
     def _start(self, op: Operation | None = None) -> Worker[KernelCaller]:
         try:
             if self.worker is None:
-                self.worker = Worker(functools.partial(KernelCaller, self.source), max(LOAD_SECONDS, self.timeout))
+                make = functools.partial(_start_caller, self.source)
+                self.worker = Worker(make, max(LOAD_SECONDS, self.timeout), kernel_python())
                 self._loaded_memory = self.worker.memory
             if op and self._learnt.get(op.name) is not op:
                 self.worker.timeout = max(LOAD_SECONDS, self.timeout)

@@ -11,24 +11,31 @@ import socket
 import subprocess
 import sys
 import threading
+from typing import NamedTuple
 
 _STOP_SECONDS = 5
 
 _lock = threading.Lock()
-_control: socket.socket | None = None
-_process: "subprocess.Popen[bytes] | None" = None
 _has_forked = False
 
 
-def start() -> socket.socket:
+class _Server(NamedTuple):
+    control: socket.socket
+    process: "subprocess.Popen[bytes] | None"  # None in a worker, which shares the server that forked it
+
+
+_servers: dict[str, _Server] = {}  # by their Python
+
+
+def start(python: str = sys.executable) -> socket.socket:
     """Start the server if it isn't running. Call this early, and it imports while the caller does."""
-    global _control, _process
     with _lock:
-        if _control is None or (_process and _process.poll() is not None):
-            _control, theirs = socket.socketpair()
+        server = _servers.get(python)
+        if not server or (server.process and server.process.poll() is not None):
+            control, theirs = socket.socketpair()
             with theirs:
-                _process = subprocess.Popen(
-                    [sys.executable, "-P", "-c", f"import {__name__} as s; s.serve({theirs.fileno()})"],
+                process = subprocess.Popen(
+                    [python, "-P", "-c", f"import {__name__} as s; s.serve({theirs.fileno()})"],
                     # Dask sets this for its workers, and it makes every large temporary fault its pages in anew.
                     env={key: value for key, value in os.environ.items() if key != "MALLOC_TRIM_THRESHOLD_"},
                     pass_fds=[theirs.fileno()],
@@ -36,8 +43,9 @@ def start() -> socket.socket:
                     stdout=subprocess.DEVNULL,
                     start_new_session=True,  # Ctrl-C goes to the front alone, which stops its workers
                 )
-            atexit.register(_stop, _control, _process, os.getpid())
-        return _control
+            atexit.register(_stop, control, process, os.getpid())
+            server = _servers[python] = _Server(control, process)
+        return server.control
 
 
 def _stop(control: socket.socket, server: "subprocess.Popen[bytes]", owner: int) -> None:
@@ -48,13 +56,13 @@ def _stop(control: socket.socket, server: "subprocess.Popen[bytes]", owner: int)
             server.wait(_STOP_SECONDS)
 
 
-def fork(channel: int, lifeline: int, output: int) -> None:
+def fork(channel: int, lifeline: int, output: int, python: str) -> None:
     """Ask for a worker that serves `channel` and prints to `output`.
 
     `lifeline` gets its process id, then its exit code, a line each. Closing the lifeline kills the worker.
     """
     global _has_forked
-    control = start()
+    control = start(python)
     _has_forked = True
     socket.send_fds(control, [b"."], [channel, lifeline, output, control.fileno()])
 
@@ -70,7 +78,6 @@ def _make_pools_fork() -> None:
 
 
 def serve(descriptor: int) -> None:
-    global _control
     import gc
 
     import opgauge.run.scheduler  # noqa: F401 - all that a worker needs, imported once
@@ -90,7 +97,7 @@ def serve(descriptor: int) -> None:
             if worker := os.fork():
                 watcher.watch(worker, lifeline, alive, [channel, output, control])
             os.close(alive)
-            _control = socket.socket(fileno=control)
+            _servers[sys.executable] = _Server(socket.socket(fileno=control), None)
             os.setpgid(0, 0)
             os.close(lifeline)
             os.dup2(output, 1)

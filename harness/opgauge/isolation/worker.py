@@ -39,7 +39,7 @@ class WorkerLost(Exception):
 class Worker[T]:
     """Holds `make()` in a process of its own. `call` runs one of its methods there."""
 
-    def __init__(self, make: Callable[[], T], timeout: float = math.inf) -> None:
+    def __init__(self, make: Callable[[], T], timeout: float = math.inf, python: str = sys.executable) -> None:
         self.timeout = timeout
         self.max_memory = math.inf  # bytes resident
         self._printed = b""
@@ -47,7 +47,7 @@ class Worker[T]:
         self._lifeline, their_lifeline = socket.socketpair()
         self._output, their_output = socket.socketpair()
         with their_channel, their_lifeline, their_output:
-            forkserver.fork(their_channel.fileno(), their_lifeline.fileno(), their_output.fileno())
+            forkserver.fork(their_channel.fileno(), their_lifeline.fileno(), their_output.fileno(), python)
         self._channel = Connection(channel.detach())
         self._reports = self._lifeline.makefile("rb", buffering=0)
         self._events = select.poll()
@@ -56,9 +56,9 @@ class Worker[T]:
         self._next_check = 0.0
         try:
             if not (pid := self._reports.readline()):
-                raise SetupError("can't start a worker process")
+                raise SetupError(f"can't start a worker process with {python}, which must have opgauge installed")
             self._process = psutil.Process(int(pid))
-            self._channel.send((Path.cwd(), sys.path, dict(os.environ)))
+            self._channel.send((Path.cwd(), sys.path if python == sys.executable else None, dict(os.environ)))
             self._request(make)
         except BaseException:
             self.close()
@@ -175,7 +175,8 @@ def serve_requests(descriptor: int) -> NoReturn:
     try:
         os.set_inheritable(descriptor, False)
         channel = Connection(descriptor)
-        folder, sys.path[:], environment = channel.recv()
+        folder, import_path, environment = channel.recv()
+        sys.path[:] = import_path or sys.path
         os.chdir(folder)
         os.environ.clear()
         os.environ.update(environment)
