@@ -59,7 +59,7 @@ def exported(project, mapping, op, keep, budget=1 << 15):
     contracts = contracts_for([operations()[op]], file := MappingFile(mapping), None)
     cases = [case for case in choose_cases(contracts, dtypes=["float32"]) if re.search(keep, case.id)]
     chosen = Chooser(contracts, file, seed=0).choose(cases, budget, ram=1 << 20)
-    export_id, files = folder.data_files(chosen, contracts, mapping, seed=0)
+    export_id, files = folder.data_files(chosen, contracts, mapping, None, seed=0)
     for name, content in (files | c_files(chosen, file, export_id)).items():
         project.write(f"out/{name}", content.encode() if isinstance(content, str) else content)
 
@@ -195,3 +195,13 @@ def test_the_cortex_m_example_keeps_its_budget(project):
     assert run() == 1
     project.command("judge", "out", "log", status=1)
     assert "nothing to export" in project.command("export", "-b", "two_sum.yaml", "-o", "out", "--budget", 99, status=2)
+
+
+def test_outputs_are_judged_by_the_tolerances_of_their_export(project):
+    specs = with_halve(project, spec=SPEC.replace("ulp: 0.5", "rtol: 0.1"))[:2]
+    project.write("tight.yaml", "format: 1\ntolerances: {halve: {y: {tolerance: {ulp: 1}, reason: It is exact.}}}")
+    for options, status in [((), 0), (("--tolerances", "tight.yaml"), 1)]:
+        project.command("export", *specs, "--op", "halve", "-k", "plus/float32", "-o", "out", *options)
+        inputs = np.load(project.path / "out/cases.npz")
+        np.savez(project.path / "back.npz", **{f"{i}.y": inputs[f"{i}.x"] * np.float32(0.501) for i in range(3)})
+        project.command("judge", "out", "back.npz", *specs, status=status)

@@ -65,7 +65,7 @@ def export(
                 f"nothing to export for {each.name}: no case of the selection suits it and fits the budget"
             )
 
-    export_id, files = data_files(chosen, contracts, backend, seed)
+    export_id, files = data_files(chosen, contracts, backend, tolerances, seed)
     files |= c_files(chosen, mapping, export_id) if mapping else {}
     read = [backend, tolerances, *(mapping.files() if mapping else ()), *inputs(catalog, [])]
     check_no_input([output / name for name in files], filter(None, read))
@@ -111,7 +111,7 @@ def judge(
 
     Catalog.load()  # A plugin may define the export's dtypes.
     exported = load(folder)
-    request = Request(specs=specs or (), expected=expected or (), tolerances=tolerances)
+    request = Request(specs=specs or (), expected=expected or (), tolerances=tolerances or exported.tolerances)
     plan = SavedPlan(exported, request, outputs)
     check_no_input([json, junit, html], [*outputs, folder / INDEX, folder / ARRAYS, *plan_inputs(plan)])
     outcome = judge_returned(plan, exported, read_returned(exported, outputs))

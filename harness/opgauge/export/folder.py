@@ -23,7 +23,11 @@ INDEX, ARRAYS = "cases.json", "cases.npz"
 
 
 def data_files(
-    cases: Sequence[ExportedCase], contracts: Mapping[Operation, Sequence[Contract]], mapping: Path | None, seed: int
+    cases: Sequence[ExportedCase],
+    contracts: Mapping[Operation, Sequence[Contract]],
+    mapping: Path | None,
+    tolerances: Path | None,
+    seed: int,
 ) -> tuple[str, dict[str, str | bytes]]:
     """The export's id, which follows from its cases and their inputs, and its files by name."""
     arrays: dict[str, Any] = {}
@@ -40,6 +44,7 @@ def data_files(
         "id": export_id,
         "seed": seed,
         "mapping": mapping and str(mapping.absolute()),
+        "tolerances": tolerances and str(tolerances.absolute()),
         "contracts": {
             op.name: [{key: getattr(contract, key) for key in (*KEYS, "mixed_dtypes")} for contract in each]
             for op, each in contracts.items()
@@ -90,6 +95,7 @@ class Export:
     id: str
     seed: int
     mapping: Path | None
+    tolerances: Path | None
     contracts: Mapping[str, Sequence[Contract]]
     cases: Sequence[StoredCase]
 
@@ -112,7 +118,8 @@ def load(folder: Path) -> Export:
         if index["id"] != _identity([case.id for case in cases], [case.inputs for case in cases]):
             raise ValueError(f"{INDEX} and {ARRAYS} don't belong together")
         contracts = {op: [Contract(**keys) for keys in listed] for op, listed in index["contracts"].items()}
-        return Export(index["id"], int(index["seed"]), index["mapping"] and Path(index["mapping"]), contracts, cases)
+        mapping, tolerances = (index[key] and Path(index[key]) for key in ("mapping", "tolerances"))
+        return Export(index["id"], int(index["seed"]), mapping, tolerances, contracts, cases)
     except OSError as error:
         raise SetupError(f"{folder / INDEX}: {error.strerror}; name a folder that `opgauge export` wrote") from None
     except (ValueError, LookupError, TypeError, AttributeError, MemoryError) as error:
