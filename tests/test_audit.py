@@ -2,7 +2,7 @@ import ast
 
 import pytest
 
-from support import RIGHT, WRONG, operations, with_halve
+from support import REFERENCE, RIGHT, WRONG, operations, with_halve
 
 # Each pair of files has the faulty and the correct kernels of some operations.
 PAIRS = [(WRONG, RIGHT), (WRONG.with_stem("wrong_layers"), RIGHT.with_stem("right_layers"))]
@@ -49,3 +49,15 @@ def test_a_tolerance_that_is_too_tight_is_a_false_alarm(project):
     options = with_halve(project)[:2]
     project.write("specs/halve_reference.py", "def halve(x, *, sign):\n    return (x + 100) / 3 - 100 / 3")
     assert "false alarm  halve  float32_arithmetic" in project.command("audit", *options, status=1)
+
+
+def test_each_seed_has_its_own_data_and_verdict(project):
+    options = with_halve(project, f"{REFERENCE.rstrip()} + (x.shape[1] == 9 and x[0, 0] > 1.3)")
+    words = "audit", *options[:2], "--no-mutants", "--wrong", "mine.py", "--seed", 3, "--seeds", 12, "--json", "a.json"
+    text = project.command(*words, status=1)
+    survives = {kernel["seed"]: kernel["misjudged"] for kernel in project.read_json("a.json")["kernels"]}
+    assert [*survives] == [*range(3, 15)]
+    for seed in {outcome: seed for seed, outcome in survives.items()}.values():
+        project.command("run", *options, "--seed", seed, status=int(not survives[seed]))
+        assert (f"mine with --seed {seed}\n" in text) == survives[seed]
+    assert {*survives.values()} == {True, False}

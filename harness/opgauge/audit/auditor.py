@@ -45,6 +45,15 @@ class Subject:
     # nothing about the fault that it was written to have. Those kinds catch it only if they are meant.
     meant_kinds: Collection[str] = ()
     slip: Failure | None = None  # its first failure of a kind that isn't
+    seed: int = 0
+
+    def is_due(self, case: Case, sampled: Collection[Case]) -> bool:
+        if self.failure:
+            return False
+        if self.is_right:
+            return case in sampled
+        # Each runs at least once, so that a survivor is known to work.
+        return not self.shows_in or not self.passes or self.shows_in(case)
 
     def take(self, result: Result) -> None:
         self.passes += result.status == "pass"
@@ -94,10 +103,14 @@ class _MutantKernel(Kernel):
         return tuple(self.behave(*arguments))
 
 
+@dataclass(frozen=True)
 class _AuditTask(CaseTask):
+    seed: int
+
     def perform(self, runner: CaseRunner) -> list[Any]:
         runner.tries_levels = False  # An audit asks only whether a kernel fails.
-        return super().perform(runner)
+        runner.seed = self.seed
+        return [(self.seed, result) for result in super().perform(runner)]
 
 
 def waived(op: Operation) -> dict[str, str]:
@@ -144,39 +157,34 @@ def _meant_kinds(source: Source) -> list[str]:
 
 
 def audit(
-    op: Operation,
-    subjects: Sequence[Subject],
-    suite: str,
-    seed: int,
-    timeout: float,
-    jobs: int,
-    sample: int | None = None,
+    op: Operation, subjects: Sequence[Subject], suite: str, timeout: float, jobs: int, sample: int | None = None
 ) -> Iterator[Subject]:
-    """Gives each subject once its verdict is in. A kernel stops at its first failure.
+    """Gives each subject once its verdict is in. A kernel stops at its first failure on each seed.
 
     With a `sample`, right kernels meet only so many cases of each group, which the seed picks.
     """
-    waiting = {subject.source.label: subject for subject in subjects}
+    waiting = {(subject.seed, subject.source.label): subject for subject in subjects}
+    cases = {case.id: case for case in _varied_first(choose_cases([op], suite))}
+    caught_by: dict[Source, Case] = {}
 
-    cases = choose_cases([op], suite)
-    sampled = {case for group in _shuffled_groups(cases, seed) for case in group[:sample]}
+    def tasks(seed: int) -> Iterator[CaseTask]:
+        groups = _shuffled_groups(choose_cases([op], suite), seed)
+        sampled = {case for group in groups for case in group[:sample]}
+        own = [subject for subject in subjects if subject.seed == seed]
+        # The case that caught a kernel on one seed will most likely catch it on the next.
+        for source, case in list(caught_by.items()):
+            yield _AuditTask(case, [source], seed)
+        for case in cases.values():
+            if sources := [subject.source for subject in own if subject.is_due(case, sampled)]:
+                yield _AuditTask(case, sources, seed)
 
-    def is_due(subject: Subject, case: Case) -> bool:
-        if subject.is_right:
-            return case in sampled
-        # Each runs at least once, so that a survivor is known to work.
-        return not subject.shows_in or not subject.passes or subject.shows_in(case)
-
-    def tasks() -> Iterator[CaseTask]:
-        for case in _varied_first(cases):
-            if sources := [subject.source for subject in list(waiting.values()) if is_due(subject, case)]:
-                yield _AuditTask(case, sources)
-
-    for result in execute([op], tasks(), seed, timeout, jobs):
-        if subject := waiting.get(result.backend):
+    seeds = sorted({subject.seed for subject in subjects})
+    for seed, result in execute([op], itertools.chain.from_iterable(map(tasks, seeds)), seeds[0], timeout, jobs):
+        if subject := waiting.get((seed, result.backend)):
             subject.take(result)
             if subject.failure:
-                yield waiting.pop(result.backend)
+                caught_by[subject.source] = cases[subject.failure.case]
+                yield waiting.pop((seed, result.backend))
     yield from waiting.values()
 
 

@@ -1,5 +1,6 @@
 """`opgauge audit`."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -30,6 +31,7 @@ def audit(
     ] = None,
     suite: options.Suite = "default",
     seed: options.Seed = 0,
+    seeds: Annotated[int, typer.Option(min=1, max=1000, help="Repeat it on so many seeds, from --seed up.")] = 1,
     timeout: options.Timeout = DEFAULT_TIMEOUT,
     jobs: options.Jobs = None,
     json: options.Json = None,
@@ -61,10 +63,11 @@ def audit(
         raise SetupError(f"nothing to audit for {name}: none of the files has a kernel for it")
     if len({(subject.op, subject.source.label) for subject in subjects}) < len(subjects):
         raise SetupError("two of the kernels have the same name")
+    subjects = [replace(subject, seed=seed + i) for i in range(seeds) for subject in subjects]
     with progress(len(subjects)) as advance:
         for each in ops:
             if chosen := [subject for subject in subjects if subject.op == each.name]:
-                for subject in auditor.audit(each, chosen, suite, seed, timeout, jobs or min(cpu_count(), 8), sample):
+                for subject in auditor.audit(each, chosen, suite, timeout, jobs or min(cpu_count(), 8), sample):
                     advance(each.name, subject.misjudged)
     waived = {each.name: auditor.waived(each) for each in ops if mutants}
     if json:

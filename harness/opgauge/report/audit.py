@@ -28,8 +28,9 @@ def show_audit(subjects: Sequence[Subject], waived: Waived) -> None:
     say()
     for subject in subjects:
         if subject.misjudged:
+            seed = f" with --seed {subject.seed}" * bool(subject.seed)
             advice = f": {subject.advice}" * bool(subject.advice)
-            say((_mistake(subject), "bold red"), f"  {subject.op}  {subject.source.label}", advice)
+            say((_mistake(subject), "bold red"), f"  {subject.op}  {subject.source.label}", seed, advice)
             if subject.failure:
                 say(f"  {subject.failure.case}: {subject.failure.reason}")
             elif slip := subject.slip:
@@ -53,6 +54,7 @@ def render_audit_json(subjects: Sequence[Subject], waived: Waived, seed: int) ->
         {
             "op": subject.op,
             "kernel": subject.source.label,
+            "seed": subject.seed,
             "right": subject.is_right,
             "misjudged": subject.misjudged,
             "failure": subject.failure and subject.failure._asdict(),

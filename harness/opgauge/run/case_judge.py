@@ -9,7 +9,7 @@ from opgauge.cases.views import dense_strides
 from opgauge.contract import Contract
 from opgauge.dtypes import Array
 from opgauge.faults import VALUE_KINDS, Fault, Trait
-from opgauge.isolation.guards import same_bits
+from opgauge.isolation.guards import same_outputs
 from opgauge.isolation.record import POISONS, Call, CallRecord, Observation, Operand, Placement
 from opgauge.judge.reference import ReferenceCall
 from opgauge.judge.truth import Truth
@@ -100,7 +100,7 @@ class CaseJudge:
         verdict = _of_repeated_calls(own) if own else Verdict()
         for step, outputs in later if not verdict.faults else ():  # a wrong kernel needs no more references
             found = self._judge(step.arguments, outputs, precision).faults
-            is_stale = bool(own) and _same(outputs, self._latest[OWN][0])
+            is_stale = bool(own) and same_outputs(outputs, self._latest[OWN][0])
             traits = [Trait("calls", "returns the result of an earlier call")] * is_stale
             faults += [self._in_call(replace(fault, traits=[*traits, *fault.traits]), step) for fault in found]
         distinct: dict[tuple[str, bool], Fault] = {}
@@ -132,9 +132,8 @@ class CaseJudge:
 
     def _judge(self, name: str, outputs: Outputs, precision: Precision) -> Verdict:
         latest = self._latest.get(name)
-        if (
-            not latest or latest[1] != precision or not _same(latest[0], outputs)
-        ):  # right kernels often agree to the bit
+        # Right kernels often agree to the bit.
+        if not latest or latest[1] != precision or not same_outputs(latest[0], outputs):
             verdict = self.output_judge(name).judge(outputs, precision, scored=name == OWN)
             latest = self._latest[name] = outputs, precision, verdict
         return latest[2]
@@ -179,11 +178,6 @@ class CaseJudge:
             for name, value in changes.items()
         )
         return replace(fault, reason=f"in a further call, with other data{which}: {fault.reason}", attributes=changes)
-
-
-def _same(a: Outputs, b: Outputs) -> bool:
-    pairs = zip(a, b, strict=True)
-    return all(x is y or (x is not None and y is not None and x.shape == y.shape and same_bits(x, y)) for x, y in pairs)
 
 
 def _of_repeated_calls(verdicts: Sequence[Verdict]) -> Verdict:
