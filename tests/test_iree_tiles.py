@@ -8,6 +8,7 @@ import pytest
 
 import opgauge
 from opgauge_iree.cpu import device, isa
+from support import require, statuses
 from test_iree_cpu import RNG, assert_conforms
 from test_iree_extremes import assert_like_numpy
 
@@ -87,17 +88,37 @@ def test_a_convolution_that_fits_survives_sums_that_do_not(outputs):
     assert_like_numpy("iree-cpu", "conv2d", x, w, None)
 
 
+@pytest.mark.parametrize("backend", ["iree-cpu", "iree-cpu:precision=int8"])
 @pytest.mark.parametrize("rows", [1, 3, 12])
 @pytest.mark.parametrize("size", [3e38, 1e-36])
-def test_a_quantized_product_at_the_ends_of_the_range(rows, size):
+def test_a_quantized_product_at_the_ends_of_the_range(backend, rows, size):
     weights = np.tile(np.repeat(np.array([127, -127, 0.25 * 127, 0], np.float32), 32), (5, 1)) / 2**10
     x = np.full((rows, 128), size, np.float32)
-    assert_like_numpy("iree-cpu", "quantized_matmul", x, encoded(weights, "q8_0"), format="q8_0", rtol=1e-4)
+    assert_like_numpy(backend, "quantized_matmul", x, encoded(weights, "q8_0"), format="q8_0", rtol=1e-4)
 
 
-def test_int8_has_a_kernel_of_its_own_that_needs_that_level(project):
-    report = project.run("-b", "iree-cpu:precision=int8", "--op", "quantized_matmul", "-k", "/m:1/ and q4_0")
-    assert {result["status"] for result in report["results"]} == {"pass"}
-    inputs = normal(1, 512), encoded(normal(64, 512), "q4_0")
-    exact, rounded = (opgauge.kernel(f"iree-cpu{option}", "quantized_matmul") for option in ("", ":precision=int8"))
-    assert 1e-5 < np.abs(exact(*inputs, format="q4_0") - rounded(*inputs, format="q4_0")).max() < 0.1
+@pytest.mark.parametrize("backend", ["iree-cpu", "iree-cpu:precision=int8"])
+@pytest.mark.parametrize("rows", [1, 5])
+def test_scales_whose_product_is_subnormal(backend, rows):
+    blocks = np.tile(np.array([20] + [0x77] * 16, np.uint8), (3, 4))  # Each weight is 6 · 2^−107.
+    x = np.full((rows, 128), 2.0**-14, np.float32)
+    assert_like_numpy(backend, "quantized_matmul", x, blocks, format="mxfp4", rtol=1e-4)
+
+
+@pytest.mark.parametrize("rows", [1, 200])
+def test_int8_rounds_the_activations_alike_for_any_threads(rows):
+    require("AVX2" in isa.host().features, "a host with AVX2")
+    inputs = normal(rows, 1056), encoded(normal(300, 1056), "q4_0")
+    exact, one, seven = (
+        opgauge.kernel(f"iree-cpu{options}", "quantized_matmul")(*inputs, format="q4_0")
+        for options in ("", ":precision=int8,threads=1", ":precision=int8,threads=7")
+    )
+    assert np.array_equal(one, seven)
+    assert 0.002 < np.linalg.norm(one - exact) / np.linalg.norm(exact) < 0.01
+
+
+@pytest.mark.slow
+def test_int8_conforms_at_its_level(project):
+    groups = "/tiles/ or /tails/ or /block_counts/ or hard_ or one_ or lowest_code or large_"
+    report = project.run("-b", "iree-cpu:precision=int8", "--op", "quantized_matmul", "-k", f"float32 and ({groups})")
+    assert statuses(report).keys() == {"pass"}

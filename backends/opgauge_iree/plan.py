@@ -120,7 +120,6 @@ class Plan(ABC):
     most_lanes: int
     column_piece: int  # how many columns make one item of work, where each lane walks down one
     enough_tiles: int  # to keep a large device busy
-    multiplies_pairs = False  # whether its tasks have `multiply_pairs`
     precision: Sequence[str] = ()  # the levels that the user allows
     remembers: bool  # whether a task should store a costly value and read it back, rather than compute it twice
 
@@ -154,6 +153,10 @@ class Plan(ABC):
 
     @abstractmethod
     def search(self, metric: str, p: float, queries: Slot, vectors: Slot, out: Slot, indices: Slot) -> None: ...
+
+    def multiply_codes(self, product: Product, x: Slot, blocks: Slot, y: Slot, format: str) -> bool:
+        """Plan a quantized product in integers, if that is faster here than a tile of floats. Gives whether it did."""
+        return False
 
     @abstractmethod
     def row_piece(self, rows: int, length: int) -> int:

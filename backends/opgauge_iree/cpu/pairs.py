@@ -4,13 +4,22 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from opgauge_iree.cpu.isa import Isa
-from opgauge_iree.cpu.task import CpuStrip, pair_products
+from opgauge_iree.cpu.task import CpuStrip
 from opgauge_iree.ir.control import Variable, branches
 from opgauge_iree.ir.task import Strip, element_of
 from opgauge_iree.ir.tile import INTEGER_PRODUCT, PRODUCT, Line, Matrix, Metric, Span, Values, read
 from opgauge_iree.ir.values import Operand, Value, concatenate, constant, emit, intrinsic, minimum, select
 
 _REGISTER = 16  # lanes of AVX-512
+_PAIR_PRODUCTS = {4: "x86.sse2.pmadd.wd", 8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}  # by their words
+
+
+def pair_products(isa: Isa, a: Value, b: Value) -> Value:
+    """Each word holds two signed integers. Gives the sum of their products with those of the other word."""
+    lanes = min(a.lanes, isa.register_bytes // 4)
+    like = a.part(0, lanes)
+    halves = ([side.part(at, lanes).bitcast("i16") for side in (a, b)] for at in range(0, a.lanes, lanes))
+    return concatenate([intrinsic(_PAIR_PRODUCTS[lanes], *both, like=like) for both in halves])
 
 
 @dataclass(frozen=True)

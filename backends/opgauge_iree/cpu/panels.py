@@ -118,8 +118,13 @@ class PanelSchedule(Schedule):
 
 
 def _transpose(rows: Sequence[Buffer]) -> list[Value]:
-    """Four components of each row, as four vectors across the rows. No shuffle crosses a 128-bit boundary."""
-    a, b, c, d = (rows[0].widen(concatenate([memory.load(row, 4) for row in rows[i::4]])) for i in range(4))
+    """Four components of each row, as four vectors across the rows."""
+    return transpose_fours([rows[0].widen(concatenate([memory.load(row, 4) for row in rows[i::4]])) for i in range(4)])
+
+
+def transpose_fours(vectors: Sequence[Value]) -> list[Value]:
+    """Transposes each 4 × 4 square of four vectors, so that no shuffle crosses a 128-bit boundary."""
+    a, b, c, d = vectors
 
     def within_fours(x: Value, y: Value, picks: Sequence[int]) -> Value:
         return shuffle(x, y, [at + pick % 4 + pick // 4 * x.lanes for at in range(0, x.lanes, 4) for pick in picks])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from opgauge import Inputs
-from opgauge_iree.cpu import panels, search, thin
+from opgauge_iree.cpu import codes, panels, search, thin
 from opgauge_iree.cpu.isa import Isa
 from opgauge_iree.cpu.room import BEFORE_PANELS, MOST_ROWS
 from opgauge_iree.cpu.task import MOST_LANES, PIECE
@@ -37,7 +37,6 @@ class CpuPlan(Plan):
     def __init__(self, names: Sequence[str], arrays: Inputs, isa: Isa, threads: int) -> None:
         super().__init__(names, arrays)
         self.isa, self.threads = isa, threads
-        self.multiplies_pairs = isa.architecture == "x86_64"
 
     def _threads_for(self, work: int) -> int:
         return max(min(self.threads, work // _WORK_PER_THREAD), 1)
@@ -96,6 +95,9 @@ class CpuPlan(Plan):
         self.launch(search.search, grid, *arguments, metric=metric, keep_subnormals=product.metric.needs_subnormals)
         grid = self.grid(m, k, m * (256 * splits * k + places))
         self.launch(search.finish_search, grid, heaps, out, indices, places, float(product.metric.sign))
+
+    def multiply_codes(self, product: Product, x: Slot, blocks: Slot, y: Slot, format: str) -> bool:
+        return codes.plan_product(self, self.isa, self.threads, product, (x, blocks, y), format)
 
     def _tile_shape(self, product: Product) -> tuple[int, int]:
         """The largest that stays in the caches."""

@@ -25,14 +25,6 @@ from opgauge_iree.ir.values import (
 
 PIECE = 1 << 14
 MOST_LANES = 64
-_PAIR_PRODUCTS = {4: "x86.sse2.pmadd.wd", 8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}  # by their words
-
-
-def pair_products(isa: Isa, a: Value, b: Value) -> Value:
-    lanes = min(a.lanes, isa.register_bytes // 4)
-    like = a.part(0, lanes)
-    halves = ([side.part(at, lanes).bitcast("i16") for side in (a, b)] for at in range(0, a.lanes, lanes))
-    return concatenate([intrinsic(_PAIR_PRODUCTS[lanes], *both, like=like) for both in halves])
 
 
 class CpuStrip(Strip):
@@ -174,9 +166,6 @@ class CpuTask(Task):
             name = "aarch64.neon.tbl1" if self.isa.architecture == "aarch64" else "x86.ssse3.pshuf.b.128"
             return concatenate([intrinsic(name, constant(table, "i8"), index.part(at, 16)) for at in (0, 16)])
         return super().look_up(table, index.to("i32")).to("i8")
-
-    def multiply_pairs(self, words: Value, others: Buffer) -> Value:
-        return pair_products(self.isa, words, memory.load(others, words.lanes))
 
     def anywhere(self, condition: Value) -> Value:
         return any_lane(condition)

@@ -1,6 +1,6 @@
 """A run is 32 consecutive elements of a row, which is the unit that block formats pack."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from opgauge_iree.ir.task import Buffer, Strip, Task
@@ -28,16 +28,14 @@ class Run:
         packed = self._widened(packed)
         return select(is_high, packed >> 4, packed) & 15
 
-    def for_halves(self, compute: Callable[[Value], Value]) -> list[Value]:
-        """A uniform value for each half of the run that these lanes hold, from the half's number."""
+    def halves(self) -> list[Value]:
+        """The numbers of the halves of the run that these lanes hold."""
         positions = self.strip.positions()
-        if positions.lanes:
-            return [compute(constant(half, INDEX)) for half in range(2)]
-        return [compute(positions // HALF_RUN)]
+        return [constant(half, INDEX) for half in range(2)] if positions.lanes else [positions // HALF_RUN]
 
     @staticmethod
     def spread(values: list[Value]) -> Value:
-        """Give each lane its own of the values from `for_halves`."""
+        """Give each lane its own value, given one for each of its `halves`."""
         return values[0] if len(values) == 1 else concatenate([value.splat(HALF_RUN) for value in values])
 
     @staticmethod

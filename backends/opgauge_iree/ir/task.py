@@ -188,10 +188,6 @@ class Task(ABC):
         """In a table of 16 signed bytes. `index` is a CPU's vector of 32 bytes, or a GPU thread's 32-bit integer."""
         return look_up_in_words(table, index)
 
-    def multiply_pairs(self, words: Value, others: Buffer) -> Value:
-        """Each word holds two signed 16-bit integers. Gives the sum of their products with those of another word."""
-        raise NotImplementedError
-
     def compactly(self) -> AbstractContextManager[None]:
         """For a path that is seldom taken: strips make little code, rather than fast code."""
         return contextlib.nullcontext()

@@ -6,7 +6,6 @@ from opgauge_iree.ir.task import Buffer, Strip, Task
 from opgauge_iree.ir.tile import Line, Matrix
 from opgauge_iree.ir.values import INDEX, Value
 from opgauge_iree.kernels.blocks import decode
-from opgauge_iree.kernels.fixed_point_matmul import MOST_ROWS, plan_fixed_point
 from opgauge_iree.kernels.products import Dot, Tiles, launch_tiles
 from opgauge_iree.plan import Plan, Product, Slot
 
@@ -18,10 +17,8 @@ def quantized_matmul(plan: Plan, x: Slot, blocks: Slot, y: Slot, *, format: str)
     (m, k), n = x.shape, blocks.shape[0]
     wide_x, wide_y = (each if each.dtype == "float32" else plan.scratch("float32", each.size) for each in (x, y))
     _plan_conversion(plan, x, wide_x)
-    if plan.multiplies_pairs and y.size and m <= MOST_ROWS:
-        plan_fixed_point(plan, wide_x, blocks, wide_y, format)
-    else:
-        product = Product(1, m, n, k, is_transposed=True)
+    product = Product(1, m, n, k, is_transposed=True)
+    if not plan.multiply_codes(product, wide_x, blocks, wide_y, format):
         launch_tiles(plan, _quantized_matmul, product, wide_x, blocks, blocks.shape[1], wide_y, format=format)
     _plan_conversion(plan, wide_y, y)
 
