@@ -5,7 +5,7 @@ NumPy's arrays don't have, and importing one costs more than a small kernel.
 """
 
 from opgauge_iree.ir.builder import create
-from opgauge_iree.ir.control import Variable, loop
+from opgauge_iree.ir.control import Variable, loop, when
 from opgauge_iree.ir.task import Buffer
 from opgauge_iree.ir.values import INDEX, Value, as_value, bits_of, constant, emit, from_elements, select
 
@@ -45,16 +45,18 @@ def load(buffer: Buffer, lanes: int = 0, count: Value | None = None) -> Value:
 
 
 def store(buffer: Buffer, value: Value, count: Value | None = None) -> None:
+    """With a `count`, only so many lanes are stored."""
     if count is None:
         create("llvm.store", [value.ssa, pointer(buffer).ssa], [], alignment=_UNALIGNED)
-    elif buffer.itemsize >= 4:
-        mask = first_lanes(count, value.lanes, value.element)
-        create("llvm.intr.masked.store", [value.ssa, pointer(buffer).ssa, mask.ssa], [], alignment=_UNALIGNED)
-    else:
-        size, data, words = count * buffer.itemsize, reinterpret(buffer, "uint8"), value.bitcast("i32")
-        store(reinterpret(buffer, "int32"), words, size // 4)
-        for at in loop(size - size % 4, size):
-            store(data + at, (words.lane(size // 4) >> (at % 4 * 8).to("i32")).to("i8"))
+        return
+    # One plain store for each bit of the count. A masked store takes over ten cycles on AMD's processors before Zen 4.
+    with when(count.equals(value.lanes)):
+        store(buffer, value)
+    while half := value.lanes // 2:
+        has_half = (count & half).differs(0)
+        with when(has_half):
+            store(buffer + (count & -value.lanes), value.part(0, half))
+        value = select(has_half, value.part(half, half), value.part(0, half))
 
 
 def prefetch(buffer: Buffer) -> None:

@@ -4,13 +4,13 @@ The lanes take neighbouring pixels of one row, and each sums its own taps.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from opgauge_iree.ir.control import Variable, assign, branches, loop, when
 from opgauge_iree.ir.functions import is_finite
 from opgauge_iree.ir.task import Buffer, Strip, Task
-from opgauge_iree.ir.values import INDEX, Value, any_lane, constant, select
+from opgauge_iree.ir.values import INDEX, Value, any_lane, constant, maximum, minimum, select
 from opgauge_iree.kernels.overflow import may_overflow, remeasured
 from opgauge_iree.plan import Plan, Slot
 from opgauge_iree.records import record
@@ -113,41 +113,52 @@ class _Plane:
     def slide(self, top: Value, bottom: Value, step: int) -> Value:
         """A 3 × 3 window goes down each strip. Each row of the image is loaded once, for all the results that it is
         part of. Gives whether those are all finite.
+
+        A lane beside the image reads from another row, with a weight of 0. If that makes NaN, the caller starts again.
         """
         task = self.task
         width = self.layer.across.results
-        weights = [[self._weight(i, j) for j in range(3)] for i in range(3)]
         is_finite_so_far = Variable(constant(1, "i1"))
         # The processor can't foresee a walk down the strips, so the next piece is fetched in its own order meanwhile.
         ahead = Variable(bottom * width)
         task.use_registers(1)
         for strip in task.covering(width):
-            has_column = [self._columns(strip, j)[1] for j in range(3)]
+            masks = [select(self._columns(strip, j)[1], task.varying(1), 0) for j in range(3)]
+            weights = [[self._weight(i, j) * mask for j, mask in enumerate(masks)] for i in range(3)]
             begun = [Variable(task.varying(0)) for _ in range(2 // step)]  # the sums of the next rows of results
             checksum = Variable(task.varying(0))
-            for row in loop(top - len(begun), bottom):
+            for row, is_inside in self._rows(top, bottom, len(begun), step):
                 task.prefetch(self.layer.x + (self.start + ahead * step**2))
                 task.prefetch(self.out + ahead)
                 ahead += task.lanes
                 sums: list[Value] = [*begun, task.varying(self.bias)]
                 for i in range(3 - step, 3):
-                    elements = self._row_of_taps(strip, row, i, step, has_column)
+                    elements = self._row_of_taps(strip, row, i, step, is_inside)
                     for later in range(i // step + 1):
                         for weight, element in zip(weights[i - later * step], elements, strict=True):
                             sums[later] = sums[later] + weight * element
-                with when(row >= top):
-                    strip.store(self.out + row * width, sums[0])
-                    checksum += strip.keep(sums[0])
+                for is_stored in branches(is_inside or row >= top):
+                    if is_stored:
+                        strip.store(self.out + row * width, sums[0])
+                        checksum += strip.keep(sums[0])
                 assign(begun, sums[1:])
             is_finite_so_far.set(is_finite_so_far & ~any_lane(~is_finite(checksum)))
         return is_finite_so_far
 
-    def _row_of_taps(self, strip: Strip, row: Value, i: int, step: int, has_column: Sequence[Value]) -> list[Value]:
-        elements = [Variable(self.task.varying(0)) for _ in has_column]
-        with when(self._has_row(row, i)):
-            for j, (element, is_inside) in enumerate(zip(elements, has_column, strict=True)):
-                loaded = strip.load_every(self.layer.x + self._offset(row, i, strip.start, j), step)
-                element.set(select(is_inside, loaded, 0))
+    def _rows(self, top: Value, bottom: Value, earlier: int, step: int) -> Iterator[tuple[Value, bool]]:
+        """From some rows before the top on, each with whether it is known to be stored and to meet no padding."""
+        down = self.layer.down
+        first = minimum(maximum(top, down.padding - 1), bottom)
+        stop = minimum(maximum(maximum(down.size + down.padding + step - 3, 0) // step, first), bottom)
+        for rows, is_inside in [((top - earlier, first), False), ((first, stop), True), ((stop, bottom), False)]:
+            for row in loop(*rows):
+                yield row, is_inside
+
+    def _row_of_taps(self, strip: Strip, row: Value, i: int, step: int, is_inside: bool) -> list[Value]:
+        elements = [Variable(self.task.varying(0)) for _ in range(3)]
+        for has_row in branches(is_inside or self._has_row(row, i)):
+            for j, element in enumerate(elements if has_row else []):
+                element.set(strip.load_every(self.layer.x + self._offset(row, i, strip.start, j), step))
         return [element.get() for element in elements]
 
     def result(self, row: Value, strip: Strip) -> Value:
