@@ -19,7 +19,7 @@ from opgauge_iree.runtime import NO_RESULTS, Runtime
 
 _ANCHOR_BYTES = 64
 _POLLS = 500  # before the caller sleeps, since the last task usually ends sooner than a sleeping thread would wake
-_SPIN_MICROSECONDS = 100  # of an idle helper before it sleeps, which saves a call that follows at once 20 µs
+_SPIN_MICROSECONDS = 3000  # of an idle helper before it sleeps. Waking it would cost the next call 25 to 200 µs.
 
 # A daemon thread, or a forked child, keeps some of IREE's objects to the end. The bindings would report each one.
 rt._binding.disable_leak_checker()
@@ -29,7 +29,8 @@ class Pool:
     """An IREE device with that many worker threads. With none, it runs on the calling thread."""
 
     def __init__(self, workers: int) -> None:
-        rt.flags.parse_flags(f"--task_topology_group_count={workers}", f"--task_worker_spin_us={_SPIN_MICROSECONDS}")
+        spin = 0 if os.environ.get("OMP_WAIT_POLICY", "").lower() == "passive" else _SPIN_MICROSECONDS
+        rt.flags.parse_flags(f"--task_topology_group_count={workers}", f"--task_worker_spin_us={spin}")
         driver = rt._binding.create_hal_driver("local-task" if workers else "local-sync")  # not the cached one
         self.runtime = Runtime(driver.create_default_device())
         self.entry = "start" if workers else "main"
