@@ -37,6 +37,7 @@ class Check(CaseTask):
     """Judges the workload as any other case. Its workers are then paused, so that they take no CPU from the timing."""
 
     def perform(self, runner: CaseRunner) -> list[Result]:
+        runner.tries_levels = False  # No timing shows them, and on a large workload they take minutes.
         runner.pause(False)
         results = super().perform(runner)
         runner.pause(True)

@@ -113,7 +113,7 @@ class RunPlan(Worklist):
         overrides: list[Override] = []
         if request.tolerances:
             operations, overrides = load_overrides(request.tolerances, operations)
-        chosen = choose_operations(operations, request.ops)
+        chosen = choose_operations(operations, request.ops or _owner_of(request.keyword.strip(), operations))
         if request.workloads:
             if len(chosen) != 1:
                 raise SetupError("--workload needs exactly one --op")
@@ -263,6 +263,12 @@ class RunPlan(Worklist):
         ids += [task.case.id for task in self.tasks]
         in_use = {op.name for op in self.ops} - {*self.catalog.replaced}
         return expected.unmatched(entries, ids, [name for name in self.catalog.operations if name not in in_use])
+
+
+def _owner_of(id: str, operations: Mapping[str, Operation]) -> list[str]:
+    """The operation that has a case of this whole id, if any. It takes seconds to make the cases of all the others."""
+    op = operations.get(id.partition("/")[0])
+    return [op.name] if op and any(case.id == id for case in cases_of(op)) else []
 
 
 def _is_small_and_own(case: Case) -> bool:
