@@ -55,7 +55,9 @@ class IreeKernel(Kernel):
         self, device: Device, op: Operation, attributes: Attributes, on_host: bool, precision: Sequence[str]
     ) -> None:
         self.precision = precision
-        self.device, self.op, self.attributes = device, op, attributes
+        self.device = device
+        self.op = op
+        self.attributes = attributes
         self._copying = CopyingOnHost if on_host else CopyingKernel
         self._latest: tuple[Any, Kernel] | None = None
 
@@ -186,7 +188,9 @@ class GpuBackend(IreeBackend):
     on_host = False
 
     def __init__(self, driver: str, target_names: tuple[str, ...]) -> None:
-        self.name, self.driver, self.target_names = f"iree-{driver}", driver, target_names
+        self.name = f"iree-{driver}"
+        self.driver = driver
+        self.target_names = target_names
 
     def target(self, name: str | None) -> GpuTarget:
         return GpuTarget(name or self.target_names[-1])

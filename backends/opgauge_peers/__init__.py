@@ -34,7 +34,9 @@ class Peer(Backend):
     """Stands in for the backend that the module `opgauge_peers.NAME_peer` makes."""
 
     def __init__(self, name: str, library: str, options: Mapping[str, str] | None = None) -> None:
-        self.name, self.library, self.options = name, library, options or {}
+        self.name = name
+        self.library = library
+        self.options = options or {}
         self.expected_failures = Path(__file__).with_name(f"{name}.expected.yaml")
 
     @functools.cached_property
@@ -76,7 +78,9 @@ class Peer(Backend):
 
 class _Validated(Kernel):
     def __init__(self, op: Operation, attributes: Attributes, kernel: Kernel) -> None:
-        self.op, self.attributes, self.kernel = op, attributes, kernel
+        self.op = op
+        self.attributes = attributes
+        self.kernel = kernel
 
     def upload(self, inputs: Inputs, out: Sequence[Array]) -> Any:
         self.op.validate(inputs, self.attributes)

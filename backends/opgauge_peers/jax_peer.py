@@ -115,7 +115,8 @@ def _compiled(function: Callable[..., Any], static: tuple[str, ...]) -> Any:
 class _JaxKernel(Kernel):
     def __init__(self, function: Callable[..., Any], attributes: Attributes, device: Any) -> None:
         self.function = _compiled(function, tuple(name for name, v in attributes.items() if not isinstance(v, float)))
-        self.attributes, self.device = attributes, device
+        self.attributes = attributes
+        self.device = device
         self.pending: Any = None
 
     def upload(self, inputs: Inputs, out: Sequence[Array]) -> Any:

@@ -55,7 +55,8 @@ class _Operator(Kernel):
     """LiteRT's softmax takes only the last axis, so another one is moved there outside the timed call."""
 
     def __init__(self, code: int, attributes: Attributes) -> None:
-        self.code, self.attributes = code, attributes
+        self.code = code
+        self.attributes = attributes
         self.interpreters: dict[tuple[tuple[int, ...], ...], Any] = {}
 
     def upload(self, inputs: Inputs, out: Sequence[Array]) -> Any:

@@ -42,7 +42,9 @@ def _take_scratch(size: int) -> Array:
 
 class CpuDevice(Device):
     def __init__(self, target: CpuTarget, binaries: Binaries) -> None:
-        self.target, self.threads, self.binaries = target, target.threads, functools.cache(binaries)
+        self.target = target
+        self.threads = target.threads
+        self.binaries = functools.cache(binaries)
         self.description = f"{cpu_name()}, {target.name}, {target.threads} thread{'s' * (target.threads > 1)}"
 
     @property
@@ -73,7 +75,8 @@ class _Step:
 
 class _CpuKernel(Kernel):
     def __init__(self, device: CpuDevice, plan: Plan) -> None:
-        self.device, self.plan = device, plan
+        self.device = device
+        self.plan = plan
         self.spare_steps = [self._new_steps()]  # calls that overlap each need blocks of their own
         self.pool = pool_of(0)
         # After the call's own arrays come constants and scratch memory, in the order of their slots.

@@ -36,7 +36,8 @@ class CpuPlan(Plan):
 
     def __init__(self, names: Sequence[str], arrays: Inputs, isa: Isa, threads: int) -> None:
         super().__init__(names, arrays)
-        self.isa, self.threads = isa, threads
+        self.isa = isa
+        self.threads = threads
 
     def _threads_for(self, work: int) -> int:
         return max(min(self.threads, work // _WORK_PER_THREAD), 1)

@@ -53,7 +53,9 @@ util.func public @start(%anchor: !hal.buffer, %block: i64, %count: i64, %signal:
 
 class CpuTarget(Target):
     def __init__(self, isa: Isa, threads: int) -> None:
-        self.isa, self.threads, self.name = isa, threads, isa.name
+        self.isa = isa
+        self.threads = threads
+        self.name = isa.name
 
     @property
     def flags(self) -> tuple[str, ...]:

@@ -29,7 +29,9 @@ MOST_LANES = 64
 
 class CpuStrip(Strip):
     def __init__(self, start: Value, lanes: int, count: Value | None) -> None:
-        self.start, self.lanes, self.count = start, lanes, count
+        self.start = start
+        self.lanes = lanes
+        self.count = count
         self.live = None if count is None else memory.first_lanes(count, lanes)
 
     def positions(self) -> Value:
@@ -108,7 +110,9 @@ class CpuTask(Task):
     _is_compact = False
 
     def __init__(self, isa: Isa, id: Value, count: Value, worker: Value) -> None:
-        self.isa, self.id, self.count = isa, id, count
+        self.isa = isa
+        self.id = id
+        self.count = count
         self.worker = worker  # The threads of one launch are numbered from 0.
         self.fuses = "FMA3" in isa.features or isa.architecture == "aarch64"
         self.use_registers(4)  # enough independent sums to hide an addition's latency
@@ -135,9 +139,11 @@ class CpuTask(Task):
             yield CpuStrip(stop - tail, lanes, tail)
 
     def covering(self, stop: Value, start: Value | int = 0) -> Iterator[Strip]:
-        usual, done = self.lanes, Variable(as_value(start, INDEX))
+        usual = self.lanes
+        done = Variable(as_value(start, INDEX))
         for lanes in sorted({usual, usual // 4 or 1, min(usual, 4), 1}, reverse=True):
-            self.lanes, rest = lanes, usual // 4 if lanes == usual else 0  # which one narrow strip does faster
+            self.lanes = lanes
+            rest = usual // 4 if lanes == usual else 0  # So short an end is left to a narrower strip.
             for position in loop(done.get(), select(stop >= lanes, stop - rest, 0), lanes):
                 yield CpuStrip(minimum(position, stop - lanes), lanes, None)
                 done.set(position + lanes)

@@ -20,7 +20,9 @@ _MAX_BYTES = 2**31 - 1  # offsets are 32-bit
 
 class GpuDevice(Device):
     def __init__(self, found: Found, target: GpuTarget, binaries: Binaries) -> None:
-        self.found, self.target, self.binaries = found, target, binaries
+        self.found = found
+        self.target = target
+        self.binaries = binaries
         self._runtime = GpuRuntime(found)
         self.description = (
             f"{found.name.partition(' (llvmpipe Mesa')[0]}, {target.name}" + ", a software device" * found.is_software
@@ -61,7 +63,8 @@ _STATUS = Slot(-1, "status", "int32", (1,), (1,))
 
 class _GpuKernel(Kernel):
     def __init__(self, device: GpuDevice, plan: Plan) -> None:
-        self.device, self.plan = device, plan
+        self.device = device
+        self.plan = plan
         self.functions = [device.function(launch.program) for launch in plan.launches]
 
     def upload(self, inputs: Inputs, out: Sequence[Array]) -> _Resident:

@@ -109,7 +109,8 @@ class GpuRuntime(Runtime):
         """Host memory that the device can reach. Pinning it takes longer than a transfer, so it is kept."""
         with self._in_use(), self._staging_lock:
             # It is put back only after a transfer that ended, since an interrupted one may still be using it.
-            staging, self._staging = self._staging, None
+            staging = self._staging
+            self._staging = None
             if staging is None or staging.byte_length() < size:
                 staging = self._new_staging(1 << (size - 1).bit_length() if size < _KEPT_STAGING_BYTES else size)
             yield staging

@@ -22,7 +22,8 @@ PIECE = 8 * THREADS
 
 class GpuStrip(Strip):
     def __init__(self, start: Value, lane: Value, stop: Value) -> None:
-        self.start, self.position = start, start + lane
+        self.start = start
+        self.position = start + lane
         self.live = self.is_live = self.position < stop
 
     def positions(self) -> Value:
@@ -77,7 +78,10 @@ class GpuTask(Task):
 
     def __init__(self, id: Value, count: Value, thread: Value, team: Value, formats: Formats) -> None:
         """`id` and `count` are those of workgroups."""
-        self.id, self.count, self.thread, self.team = id, count, thread, team
+        self.id = id
+        self.count = count
+        self.thread = thread
+        self.team = team
         self.formats = formats
         self.lane = thread & (team - 1)
 

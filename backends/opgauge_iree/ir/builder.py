@@ -60,7 +60,8 @@ def build_module(skeleton: str, body: Callable[[list[Any], list[Any]], None]) ->
     ir = bindings()
     with ir.Context() as context, ir.Location.unknown():
         context.enable_multithreading(False)
-        _state.types, _state.variables = {}, []
+        _state.types = {}
+        _state.variables = []
         module = ir.Module.parse(skeleton)
         executable = module.body.operations[0].regions[0].blocks[0]
         entry = executable.operations[1].regions[0].blocks[0].operations[0].regions[0].blocks[0]

@@ -39,7 +39,9 @@ def _comparison(for_floats: int, for_integers: int) -> Callable[["Value", "Opera
 
 class Value:
     def __init__(self, ssa: Any, element: str, lanes: int = 0) -> None:
-        self.ssa, self.element, self.lanes = ssa, element, lanes  # no lanes: a scalar
+        self.ssa = ssa
+        self.element = element
+        self.lanes = lanes  # A scalar has none.
 
     @property
     def type(self) -> str:

@@ -170,12 +170,15 @@ class Axis:
         self.rows = outer if inner == 1 else None
         if inner == 1 or plan.prefers_strided_rows(n, inner):
             self.grid = plan.grid(outer * inner, n, outer * inner * (n + 64) * cost)
-            self.arguments, self._width = (outer * inner, n, inner if inner > 1 else None, None), 1
+            self.arguments = (outer * inner, n, inner if inner > 1 else None, None)
+            self._width = 1
         else:
             piece = plan.column_piece
             self.grid = plan.grid(outer * -(-inner // piece), min(inner, piece), outer * n * (inner + 32) * cost)
-            self.arguments, self._width = (outer, n, inner, piece), min(inner, plan.most_lanes)
-        self._plan, self._n = plan, n
+            self.arguments = (outer, n, inner, piece)
+            self._width = min(inner, plan.most_lanes)
+        self._plan = plan
+        self._n = n
 
     def memo(self) -> Slot | None:
         """Room for each task to remember a float for each element of a walk, on a target where that pays."""

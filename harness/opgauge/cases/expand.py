@@ -120,7 +120,8 @@ def _expander(op: Operation) -> "_Expander":
 
 class _Expander:
     def __init__(self, op: Operation) -> None:
-        self.op, self.groups = op, GroupReader(op)
+        self.op = op
+        self.groups = GroupReader(op)
         self.reader = self.groups.settings
 
     def cases(self, groups: Iterable[CaseGroup], crossed: Collection[str] = ()) -> list[Case]:

@@ -93,7 +93,8 @@ class ErrorSample:
 
     def compact(self) -> None:
         """Move the errors that are held into the histogram."""
-        errors, self._held = self._store[: self._held], 0
+        errors = self._store[: self._held]
+        self._held = 0
         for start in range(0, errors.size, _BATCH):
             bins = errors[start : start + _BATCH].astype(np.float64).view(np.int64)
             bins += 1 << (_DROPPED - 1)

@@ -52,7 +52,10 @@ class Moments:
     def add(self, block: Array, low: float, high: float) -> float:
         """Take in finite values whose range is known, and return their sum."""
         part = Moments()
-        part.count, part.min, part.max, part.mean = block.size, low, high, low
+        part.count = block.size
+        part.min = low
+        part.max = high
+        part.mean = low
         total = low * block.size
         if low < high:
             deviations = block.astype(np.float64)
@@ -61,10 +64,12 @@ class Moments:
             if part._unit != 1:
                 deviations /= part._unit
             scaled_total = float(deviations.sum())
-            total, part.mean = scaled_total * part._unit, scaled_total / block.size * part._unit
+            total = scaled_total * part._unit
+            part.mean = scaled_total / block.size * part._unit
             deviations -= scaled_total / block.size
             squares = np.square(deviations)
-            part._m2, part._m3 = dot(deviations, deviations), dot(squares, deviations)
+            part._m2 = dot(deviations, deviations)
+            part._m3 = dot(squares, deviations)
             part._m4 = dot(squares, squares)
         self.merge(part)
         return total
@@ -85,7 +90,8 @@ class Moments:
             self._m4 = a4 + b4 + d**4 * a * b * (a * a - a * b + b * b) / n**3
             self._m4 += 6 * d**2 * (a * a * b2 + b * b * a2) / n**2 + 4 * d * (a * b3 - b * a3) / n
             self._unit = unit
-        self.count, self.mean = n, self.mean + half_gap * (2 * b / n)
+        self.count = n
+        self.mean = self.mean + half_gap * (2 * b / n)
         self.min, self.max = min(self.min, other.min), max(self.max, other.max)
 
     def _in_units(self, unit: float) -> tuple[float, float, float]:

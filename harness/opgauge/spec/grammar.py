@@ -91,7 +91,8 @@ class Expression:
     """Numbers, names, quoted words, arithmetic, comparisons, `and`, `or`, `not`, and a few functions."""
 
     def __init__(self, text: str, place: Place, limit: int = MAX_LENGTH) -> None:
-        self.text, self.place = " ".join(text.split()), place
+        self.text = " ".join(text.split())
+        self.place = place
         self.names: list[str] = []
         if len(self.text) > limit:
             raise place.error(f"the expression is longer than the limit of {limit} characters")
