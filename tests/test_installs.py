@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from opgauge.cases.selection import choose_cases, keyword_filter
-from support import EXAMPLES, ROOT, assert_all_conform, iree_operations, operations, require, statuses
+from support import EXAMPLES, ROOT, assert_all_conform, operations, require, statuses
 from test_targets import DEFAULT_CASES, EMULATED, has_vulkan
 
 pytestmark = pytest.mark.slow
@@ -73,11 +73,14 @@ def test_bundles_run_from_a_git_install_without_the_compiler(project):
     python = bare / "bin/python"
     assert "name a bundle" in project.command("run", "-b", "iree-cpu", python=python, status=2)
 
-    project.command("compile", "-b", "iree-cpu", "-o", "cpu.bundle")
-    report = project.run("-b", "iree-cpu:bundle=cpu.bundle", "-k", EMULATED, python=python)
-    assert_all_conform(
-        report, sum(map(keyword_filter(EMULATED), (case.id for case in choose_cases(iree_operations()))))
-    )
+    # A bundle of every operation runs in test_targets.py.
+    names = "compensated_sum", "matmul", "quantized_matmul"
+    options = [word for name in names for word in ("--op", name)]
+    project.command("compile", "-b", "iree-cpu", *options, "-o", "cpu.bundle")
+    chosen = [case.id for case in choose_cases([operations()[name] for name in names])]
+    report = project.run("-b", "iree-cpu:bundle=cpu.bundle", *options, "-k", EMULATED, python=python)
+    assert_all_conform(report, sum(map(keyword_filter(EMULATED), chosen)))
+    project.run("-b", "iree-cpu:bundle=cpu.bundle,precision=int8", "--op", names[-1], "-k", "/tiles/", python=python)
     call = (
         "import opgauge, numpy; print(opgauge.kernel('iree-cpu:bundle=cpu.bundle', 'compensated_sum')(numpy.ones(9)))"
     )
