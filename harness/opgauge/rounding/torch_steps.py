@@ -1,6 +1,7 @@
 """PyTorch's steps in the model's arithmetic. Most are handed to the rules of the traced NumPy array."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -43,7 +44,7 @@ _DECISIONS = _names(
 )
 # These have sums or differences inside them, so they run as the steps that PyTorch defines them by.
 _COMPOSITES = _names(
-    "_softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data native_layer_norm "
+    "_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data native_layer_norm "
     "native_layer_norm_backward native_group_norm native_group_norm_backward native_batch_norm "
     "_native_batch_norm_legit _batch_norm_with_update _batch_norm_no_update "
     "_native_batch_norm_legit_no_training native_batch_norm_backward _fused_rms_norm _fused_rms_norm_backward addr "
@@ -82,6 +83,8 @@ def kind_of(op: Any) -> Kind:
     decomposition = decomposition_table.get(op) if full_name in _COMPOSITES and op._overloadname != "out" else None
     if full_name in _WITH_BIAS and op._overloadname == "default":
         decomposition = functools.partial(_product_then_bias, _WITH_BIAS[name])
+    if op._overloadname == "default":
+        decomposition = {"_grouped_mm": _product_by_groups, "_log_softmax": _log_softmax}.get(name, decomposition)
     # Autograd has usually split these up already, but not inside a decomposition. `to` is one, and only may be a view.
     is_dispatched = torch._C._dispatch_has_kernel(op.name())
     if (
@@ -106,6 +109,36 @@ def _product_then_bias(multiply: Any, bias: Any, a: Any, b: Any, *, beta: float 
     """A kernel may well store the product before it adds to it."""
     product = multiply(a, b) if alpha == 1 else multiply(a, b) * alpha
     return torch.add(product, bias, alpha=beta) if beta else product
+
+
+def _log_softmax(x: Any, dim: int, half_to_float: bool) -> Any:
+    """A kernel may take x − (top + log Σ). That rounds at the size of x, and its error doesn't reach the sum.
+
+    So the difference is taken twice here. The noise of a single one would cancel between the two terms.
+    """
+    if not x.numel():
+        return NotImplemented
+    wide = x.contiguous().to(torch.promote_types(x.dtype, torch.float32))
+    top = wide.amax(dim, keepdim=True)
+    y = (wide - top) - (wide - top).exp().sum(dim, keepdim=True).log()
+    return y if half_to_float else y.to(x.dtype)
+
+
+def _product_by_groups(a: Any, b: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
+    """The product of a mixture of experts, which PyTorch lacks in float64. Each group ends at its entry of `offs`."""
+    if bias is not None or out_dtype not in (None, a.dtype):
+        return NotImplemented
+    if offs is None:
+        return torch.bmm(a, b)
+    groups = [*itertools.starmap(slice, itertools.pairwise([0, *offs.tolist()]))]
+    if a.ndim == b.ndim:
+        return torch.stack([torch.mm(a[:, group], b[group]) for group in groups])
+    if a.ndim == 3:
+        return _product_by_groups(b.mT, a.mT, offs).mT
+    y = a.new_zeros(len(a), b.shape[-1])
+    for group, weights in zip(groups, b, strict=True):
+        y[group] = torch.mm(a[group], weights)
+    return y
 
 
 def is_real_or_complex(tensor: Any) -> bool:

@@ -71,6 +71,7 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
         self.is_scalar = isinstance(value, np.generic)  # so `+=` makes a new one
         self.whole: Traced | None = None  # the array that it is a view of
         self.factors: tuple[Traced, Traced] | None = None  # if it is their product, whose sum is an inner product
+        self.subtrahend: Array | None = None  # if it is a difference, from which more may be taken
         self.form = ""  # "exp" or "1 + exp", on the way to a sigmoid
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, out: Any = None, **options: Any) -> Any:
@@ -124,6 +125,7 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
         for source in traced_in(sources):
             self._inherit(source)
         self.factors = None
+        self.subtrahend = None
         self.form = ""
         if self.whole is not None:
             self.whole.note_written(sources)
@@ -163,8 +165,12 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
         if any(map(np.iscomplexobj, values)):
             return self.derived(arithmetic.complex(np.asarray(ufunc(*values))), operands)
         arrays = [np.asarray(self._held(operand), np.float64) for operand in operands]
-        if name == "subtract" and all(isinstance(o, Traced) for o in operands):
+        is_difference = name == "subtract" and all(isinstance(o, Traced) for o in operands)
+        if is_difference:
             arrays = [arithmetic.subtracted(array) for array in arrays]
+            if arithmetic.is_unspecified and (earlier := operands[0].subtrahend) is not None:
+                # (x − m) − s may become x − (m + s), which rounds at the size of m even where s has come from x − m.
+                arrays[1] = arrays[1] + np.nan_to_num(arithmetic.subtracted(earlier) - earlier)
         may_be_exact = name in _ROUNDED_ONCE and all(o.is_exact for o in operands if isinstance(o, Traced))
         if name in _ROUNDED_ONCE:
             addends = arrays if name in ("add", "subtract") else ()
@@ -177,6 +183,7 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
             y = arithmetic.function(name, ufunc, arrays)
         result = self.derived(np.asarray(y, dtype)[()], operands, may_be_exact)
         result.form = _form(name, operands)
+        result.subtrahend = operands[1].value if is_difference else None
         if name == "multiply" and operands[0] is not operands[1] and all(isinstance(o, Traced) for o in operands):
             result.factors = tuple(operands)
         return result
