@@ -381,3 +381,123 @@ def test_locate_gives_a_module_the_mask_that_only_the_suspect_makes(torch):
 def test_a_step_without_a_rule_of_its_own_keeps_a_tight_bound(torch, reference, wrong):
     inputs = torch.linspace(-2, 2, 160).reshape(20, 8), torch.arange(30) % 7, torch.arange(240.0).sin().reshape(30, 8)
     assert not opgauge.check(wrong, reference, inputs, effort=0, raises=False)
+
+
+def decayed(x, gate):
+    """It reads only as much of `gate` as `x` is long."""
+    y = np.zeros_like(x)
+    state = 0
+    for t in range(len(x)):
+        state = gate[t] * state + x[t]
+        y[t] = state
+    return y
+
+
+def test_an_input_that_is_only_sliced_follows_the_size_that_slices_it():
+    found = infer_shapes(ExampleCall.of(lambda gate, x: decayed(x, gate), (normal(6), normal(6)), {}), ())
+    assert found.inputs == [["gate_0"], ["gate_0"]]
+    # Repeated data doesn't change a maximum either.
+    found = infer_shapes(ExampleCall.of(lambda x, y: x + y.max(), (normal(6), np.arange(6.0)), {}), ())
+    assert found.inputs == [["x_0"], ["y_0"]]
+
+
+def test_a_loop_is_tried_past_a_chunk_or_the_report_says_that_it_was_not():
+    def forgetful(x, gate):
+        return np.concatenate([decayed(x[t : t + 64], gate[t : t + 64]) for t in range(0, len(x), 64)])
+
+    inputs = normal(6), np.linspace(0.1, 0.9, 6, dtype=np.float32)
+    report = opgauge.check(forgetful, decayed, inputs, **QUICK | {"effort": 0.04})
+    assert [result.case for result in failures(report)] == ["decayed/past_chunks/x_0:67/float32"]
+    text = str(opgauge.check(forgetful, decayed, inputs, **QUICK | {"effort": 0.01}))
+    assert "x_0 was tried only up to" in text
+    assert "kinds of data were tried" in text
+
+
+def test_a_negative_input_stays_negative_when_it_grows():
+    gate = -np.abs(normal(40))
+    report = opgauge.check(lambda x: np.exp(np.maximum(x, -20)), np.exp, (gate,), pin=True, **QUICK)
+    assert "exp/x_huge/float32" in [result.case for result in failures(report)]
+
+
+def test_a_matrix_that_must_be_regular_may_grow():
+    found = infer_shapes(ExampleCall.of(np.linalg.inv, (np.eye(4) + 0.5,), {}), ())
+    assert [size.name for size in found.free] == ["a_0"]
+
+
+def test_a_mask_of_integers_hides_no_whole_row():
+    def mean(x, mask):
+        return (x * mask).sum(-1) / np.maximum(mask.sum(-1), 1)
+
+    def unguarded(x, mask):
+        return (x * mask).sum(-1) / mask.sum(-1)
+
+    assert opgauge.check(unguarded, mean, (normal(2, 3), np.array([[1, 1, 0], [1, 0, 0]])), **QUICK)
+    all_ones = normal(2, 3).astype(np.float64), np.ones((2, 3), int)
+    assert not opgauge.check(lambda x, mask: x.mean(-1), mean, all_ones, max_failures=1, **QUICK)
+
+
+def test_the_report_names_the_option_for_a_candidate_that_takes_fewer_calls():
+    def only_finite(x):
+        return -np.asarray_chkfinite(x)
+
+    def only_pairs(x):
+        return -x.reshape(-1, 2).ravel()
+
+    options = QUICK | {"effort": 0.3, "pin": True}
+    assert "finite=True" in str(opgauge.check(only_finite, np.negative, (normal(8),), **options))
+    assert opgauge.check(only_finite, np.negative, (normal(8),), finite=True, **options)
+    assert "where=" in str(opgauge.check(only_pairs, np.negative, (normal(8),), max_failures=1, **QUICK))
+
+
+def test_a_nan_need_not_reach_what_only_the_rounding_of_a_transform_carries_it_to():
+    def shifted(x):
+        return np.fft.irfft(np.fft.rfft(x) * np.fft.rfft(np.arange(len(x)) == 1), len(x)).astype(x.dtype)
+
+    report = opgauge.check(lambda x: np.roll(x, 1), shifted, (normal(30),), pin=True, **QUICK | {"effort": 0.4})
+    assert [result.status for result in report.results if "x_nan" in result.case] == ["pass"]
+
+
+def test_numpy_may_take_and_give_complex_numbers():
+    x = normal(3, 16).view(np.complex64)
+    assert opgauge.check(lambda x: np.fft.ifft(x.conj(), norm="forward").conj(), np.fft.fft, (x,), effort=0)
+    assert not opgauge.check(lambda x: np.fft.fft(x.conj()), np.fft.fft, (x,), effort=0, raises=False)
+
+
+def test_two_differences_may_be_regrouped(torch):
+    def log_softmax(x):
+        shifted = x - x.max(-1, keepdims=True)
+        return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+    def regrouped(x):
+        return x - np.logaddexp.reduce(x.astype(np.float64), -1, keepdims=True).astype(x.dtype)
+
+    x = 3 * normal(20, 4) + 300
+    assert opgauge.check(regrouped, log_softmax, (x,), effort=0)
+    assert opgauge.check(lambda x: x - x.logsumexp(-1, True), torch.nn.LogSoftmax(-1), (torch.tensor(x),), effort=0)
+    assert not opgauge.check(lambda x: regrouped(x) - 1e-3, log_softmax, (x,), effort=0, raises=False)
+
+
+def test_a_filter_may_keep_either_of_two_equal_logits(torch):
+    def keeping(rows):
+        return lambda x: x.masked_fill(torch.tensor(rows) == 0, -math.inf)
+
+    def top_one(x):
+        best = x.topk(1)
+        return torch.full_like(x, -math.inf).scatter(-1, best.indices, best.values)
+
+    x = torch.tensor([[7.0, 1, 7], [5, 2, 4]])
+    kept = [[1, 0, 0], [1, 0, 0]], [[0, 0, 1], [1, 0, 0]], [[1, 0, 0], [0, 0, 1]], [[0, 1, 0], [1, 0, 0]]
+    verdicts = [bool(opgauge.check(keeping(rows), top_one, (x,), effort=0, raises=False)) for rows in kept]
+    assert verdicts == [True, True, False, False]
+
+
+def test_a_grouped_product_is_followed_with_its_gradients(torch):
+    def grouped(x, w):
+        return torch.nn.functional.grouped_mm(x, w, offs=torch.tensor([4, 12], dtype=torch.int32))
+
+    def split_at(row):
+        return lambda x, w: torch.cat([x[:row] @ w[0], x[row:] @ w[1]])
+
+    inputs = torch.randn(12, 8), torch.randn(2, 8, 4)
+    assert opgauge.check(split_at(4), grouped, inputs, effort=0, gradients=True)
+    assert not opgauge.check(split_at(5), grouped, inputs, effort=0, raises=False)

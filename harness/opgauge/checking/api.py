@@ -57,7 +57,7 @@ class Report:
             first, *rest = finding_lines(section, finding)
             lines += [f"  {finding.kind:<8}{len(finding.cases):>4}  {first}", *(" " * 16 + line for line in rest)]
         if level := next((finding.level for finding in section.findings if finding.level), None):
-            lines.append(f'  it would conform with precision="{level}"')
+            lines.append(f'  the cases that ran would conform with precision="{level}"')
         lines += [f"  {count} × {note}" for note, count in section.notes.items()]
         return "\n".join(map(printable, [*lines, *(f"  {notice}" for notice in summary.notices)]))
 

@@ -9,8 +9,8 @@ from opgauge.cases.automatic import arrays, shapes
 from opgauge.cases.automatic.classes import CLASSES, SizeClass
 from opgauge.cases.automatic.crossing import case_in
 from opgauge.cases.case import Case
-from opgauge.cases.expand import own_cases_of, study_of
-from opgauge.checking.spec_text import EXAMPLE
+from opgauge.cases.expand import changed, own_cases_of, study_of
+from opgauge.checking.spec_text import EXAMPLE, ORDINARY
 from opgauge.checking.study import Point, ReferenceStudy
 from opgauge.spec.model import Operation
 
@@ -22,21 +22,35 @@ _FEW_CASES = 14  # A costly function gets more time, until it has had so many.
 _MORE_FOR_FEW = 5
 _ROWS = 400  # combinations of classes to choose from
 _LAYOUTS = 10
+_PAST_CHUNKS = (259, 131, 67)  # A chunked kernel has to carry its state past 256, 128 or 64 positions.
 
 
-def choose_cases(op: Operation, study: ReferenceStudy, effort: float) -> list[Case]:
-    """Hard data, sizes and layouts take turns, so that the first failures are of all kinds."""
+def choose_cases(op: Operation, study: ReferenceStudy, effort: float) -> tuple[list[Case], list[str]]:
+    """Hard data, sizes and layouts take turns, so that the first failures are of all kinds.
+
+    It also gives notices of what a costly reference left no time for.
+    """
     own = own_cases_of(op, frozenset())
     example = [case for case in own if case.group == EXAMPLE]
     if not effort:
-        return example
+        return example, []
     budget = _Budget(op, study, effort)
     kinds = [
         budget.spend(case for case in own if case.group != EXAMPLE),
         budget.spend(budget.sizes()),
         budget.spend(itertools.islice(budget.layouts(), math.ceil(_LAYOUTS * effort))),
     ]
-    return [*(case for turn in itertools.zip_longest(*kinds) for case in turn if case), *example]
+    cases = [*(case for turn in itertools.zip_longest(*kinds) for case in turn if case), *example]
+    cases += budget.past_chunks(next(case for case in own if case.group == ORDINARY), _longest(study, cases))
+    longest = _longest(study, cases)
+    gaps = [f"{name} was tried only up to {longest[name]}" for name in sorted(budget.too_costly)]
+    if 2 * len(kinds[0]) < len(own):
+        gaps.append(f"only {len(kinds[0])} of {len(own) - 1} kinds of data were tried")
+    return cases, [f"{gap}; a higher effort tries more" for gap in gaps]
+
+
+def _longest(study: ReferenceStudy, cases: Sequence[Case]) -> Point:
+    return {size.name: max(case.parameters[size.name] for case in cases) for size in study.shapes.free}
 
 
 class _Budget:
@@ -45,6 +59,7 @@ class _Budget:
         self.cases = study_of(op)
         self.effort = effort
         self.limit = max(_WORK * effort / 6, 4 * study.tally.work)  # for one case
+        self.too_costly: set[str] = set()  # sizes that can't go past the longest chunk
         self._works: dict[tuple[int, ...], float | None] = {}
 
     def spend(self, cases: Iterable[Case]) -> list[Case]:
@@ -100,6 +115,21 @@ class _Budget:
             return min(seen[key] for key in keys) + 2 * ("tiles" in case.id)
 
         yield from sorted(cases, key=turn)
+
+    def past_chunks(self, ordinary: Case, longest: Point) -> Iterator[Case]:
+        """One case for each size that is still short, as the time axis of a loop is. It may cost as much as a kind."""
+        why = "A kernel that works in chunks must carry its state from each to the next."
+        sizes = self.study.shapes.free
+        few = {size.name: min(size.near(2), self.study.ragged[size.name]) for size in sizes}
+        for size in sizes:
+            for length in (n for n in _PAST_CHUNKS if n > longest[size.name]):
+                label = {size.name: size.near(length + size.step // 2)}
+                work = self.study.work({**self.study.example, **few, **label}, _WORK * _MORE_FOR_FEW * self.effort)
+                if work == math.inf:
+                    self.too_costly.add(size.name)
+                elif work is not None:
+                    yield self.cases.named(changed(self.cases.op, ordinary, few | label), "past_chunks", why, label)
+                    break
 
     def _point(self, case: Case) -> Point:
         return {name: case.parameters[name] for name in self.study.example}

@@ -14,7 +14,7 @@ from typing import Any, Literal
 import numpy as np
 
 from opgauge.checking import libraries
-from opgauge.checking.libraries import Function, is_array, is_module, is_tensor, to_numpy
+from opgauge.checking.libraries import Function, as_pairs, is_array, is_complex, is_module, is_tensor, to_numpy
 from opgauge.dtypes import Array, is_float
 from opgauge.errors import SetupError
 from opgauge.formats import DTYPE_NAMES
@@ -48,15 +48,17 @@ class Slot:
             raise SetupError(f"{name} is of type {example.dtype}, which can't be checked")
         order = sorted(range(example.ndim), key=lambda axis: -example.strides[axis])
         is_permuted = not example.flags.c_contiguous and example.transpose(order).flags.c_contiguous
-        if is_tensor(item):
-            fields |= {"device": str(item.device), "is_complex": item.is_complex()}
-        return cls(name, example, order=tuple(order) * is_permuted, **fields)
+        device = str(item.device) if is_tensor(item) else ""
+        return cls(
+            name, example, device=device, is_complex=is_complex(item), order=tuple(order) * is_permuted, **fields
+        )
 
     def as_argument(self, array: Any) -> Any:
         """The array as the function takes it: on the example's device, and with the example's order in memory."""
         back = np.argsort(self.order).tolist()
         if not self.device:
-            return array.transpose(self.order).copy().transpose(back) if self.order else array
+            array = array.transpose(self.order).copy().transpose(back) if self.order else array
+            return array.copy().view(f"c{2 * array.itemsize}").squeeze(-1) if self.is_complex else array
         array = array.permute(self.order).contiguous().permute(back) if self.order else array
         array = sys.modules["torch"].view_as_complex(array.contiguous()) if self.is_complex else array
         return array.to(self.device)
@@ -191,7 +193,7 @@ class ExampleCall:
             outputs = [*self._as_arrays(result), *(given[name] for name in self.changed)]
             if self.has_gradients:
                 outputs += _gradients(outputs, leaves, [given[s.name] for s in self.slots if s.role == "gradient"])
-        return [_as_pairs(output) for output in outputs]
+        return [as_pairs(output) for output in outputs]
 
     def natively(self, arrays: Sequence[Array], attributes: Mapping[str, float] | None = None) -> list[Array]:
         """The reference as its author runs it."""
@@ -355,11 +357,6 @@ def _may_change(leaf: Any) -> bool:
 
 def _drawn_like(example: Array, rng: np.random.Generator) -> Array:
     return np.asarray(rng.standard_normal(example.shape, np.float32)).astype(example.dtype)
-
-
-def _as_pairs(output: Any) -> Any:
-    is_complex = is_tensor(output) and output.is_complex()
-    return sys.modules["torch"].view_as_real(output.resolve_conj()) if is_complex else output
 
 
 def _gradients(outputs: Sequence[Any], inputs: Sequence[Any], given: Sequence[Any]) -> list[Any]:

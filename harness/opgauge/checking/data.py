@@ -11,6 +11,7 @@ from opgauge.dtypes import Array, Shape, is_float
 Distribution = Mapping[str, Mapping[str, Any]]  # as a spec writes one
 
 _SAMPLE = 1 << 16
+_BITS = ((0, 1), (1, 1))  # the least and the greatest value of a mask
 
 
 def resized(example: Array, shape: Shape) -> Array:
@@ -31,12 +32,24 @@ def follows_order(example: Array) -> bool:
     return bool((steps >= 0).all() and steps.any() and (steps != 1).any() and (example[0] == 0 or example.size > 5))
 
 
-def least_indices(array: Array, example: Array) -> Array:
-    """`array` is a part of the example. If it may hold indices or counts, they become 0 or 1, to fit any size."""
+def is_integer_mask(example: Array) -> bool:
+    """Rows of ones, perhaps with some zeros, as a tokenizer gives."""
+    return (
+        example.dtype.kind in "iu" and example.ndim > 1 and example.size > 0 and (example.min(), example.max()) in _BITS
+    )
+
+
+def stand_in(example: Array, shape: Shape) -> Array:
+    """Data like the example, for a call that only asks whether the reference takes this shape."""
+    array = resized(example, shape)
+    if is_float(example.dtype) and example.ndim > 1 and shape[-1] == shape[-2] > example.shape[-1] == example.shape[-2]:
+        # Repeated rows would make a square matrix singular. Copies along the diagonal keep it as it was.
+        block = np.arange(shape[-1]) // example.shape[-1]
+        return np.where(block[:, None] == block, array, np.zeros((), array.dtype))
     may_be_indices = example.dtype.kind == "i" and example.itemsize >= 4 and example.size and example.ndim
-    if not may_be_indices or follows_order(example):
+    if not may_be_indices or follows_order(example) or is_integer_mask(example):
         return array
-    return np.asarray(np.minimum(array, int(example.min() > 0)))
+    return np.asarray(np.minimum(array, int(example.min() > 0)))  # Indices or counts of 0 or 1 fit any size.
 
 
 def is_discrete(example: Array) -> bool:
@@ -53,7 +66,7 @@ def redrawn(
     """Other values, as valid as the example's. They refer to a length that is `end`, and `was` in the example."""
     if not example.size or not example.ndim:
         return resized(example, shape)
-    if example.dtype == np.bool_ or is_float(example.dtype):
+    if example.dtype == np.bool_ or is_float(example.dtype) or (not kind and is_integer_mask(example)):
         return _mask(rng, example, shape)
     values = rng.choice(example.reshape(-1), shape)
     if not kind:
@@ -113,9 +126,9 @@ class Spread:
         return {"uniform": {"low": _short(self.low * factor), "high": _short(self.high * factor)}}
 
     def usual(self, factor: float = 1, **modifiers: Any) -> Distribution:
-        """An input that was never negative may have to stay so."""
+        """An input that has only one sign may have to keep it, as a variance or the logarithm of a gate does."""
         normal = {"normal": {"mean": _short(self.mean * factor), "std": _short(self.deviation * factor)}}
-        [(name, parameters)] = (self.within(factor) if self.low >= 0 else normal).items()
+        [(name, parameters)] = (normal if self.low < 0 < self.high else self.within(factor)).items()
         return {name: {key: value for key, value in parameters.items() if (key, value) != ("mean", 0)} | modifiers}
 
     def shifted(self, deviations: float) -> Distribution:

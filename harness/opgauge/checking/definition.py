@@ -21,6 +21,7 @@ from opgauge.rounding.traced import Traced
 FUNCTIONS = ("reference", "example", "masked", "related", "choices")
 LARGE_CALL = 3 << 18  # elements in a call for which one noisy run may stand for all
 _FEW_RUNS_MARGIN = 4
+_FLOAT64_NOISE = 2.0**-47  # 64 roundings, as a share of the largest output
 
 
 class Definition:
@@ -68,6 +69,8 @@ class Definition:
         for i, (output, reference) in enumerate(zip(got, expected, strict=True)):
             if not is_float(output.dtype):
                 reference = _with_near_ties(output, reference, (outputs[i] for outputs in runs))
+            elif output.ndim and (np.isneginf(output) != np.isneginf(reference.value)).any():
+                reference = _with_open_mask(output, reference, (outputs[i] for outputs in runs))
             elif is_large and output.size and output.dtype != np.float64:
                 reference = _with_rough_bound(output, reference, next(iter(runs))[i])
             fitted.append(reference)
@@ -104,7 +107,12 @@ class Definition:
             changed = [*inputs[:holder], np.where(np.isnan(x), stand_in, x), *inputs[holder + 1 :]]
             tries.append(self.call.in_float64(self._narrow(changed), attributes))
         for value, seen in zip(values, map(np.stack, zip(*tries, strict=True)), strict=True):
-            always = (seen[0::2] != seen[1::2]).all(0)
+            # In a Fourier transform every input changes the last bits of every output, which is no dependence.
+            rounding = (
+                _FLOAT64_NOISE * np.abs(seen).max(initial=0, where=np.isfinite(seen)) if is_float(seen.dtype) else 0
+            )
+            is_same = np.isclose(seen[0::2], seen[1::2], rtol=0, atol=rounding)
+            always = ~is_same.any(0)
             yield np.where(np.isnan(value), ~always, (seen != value).any(0))
 
     def _formula(self, /, *inputs: Traced, **attributes: float) -> tuple[Traced, ...]:
@@ -157,6 +165,23 @@ def _with_near_ties(got: Array, reference: Reference, runs: Iterator[Array]) -> 
     if got.ndim > 1 and not any(_repeats(run).any() for run in seen) and got.dtype.itemsize >= 4:
         is_allowed &= ~_repeats(got) | (got == value)  # A ranking names no position twice.
     return replace(reference, value=np.where(is_allowed, got, value))
+
+
+def _with_open_mask(got: Array, reference: Reference, runs: Iterator[Array]) -> Reference:
+    """A filter of logits leaves −inf for those that it drops. A kernel may differ where ties or rounding decide that.
+
+    The runs miss some of many equal logits, so a logit is open if it lies among those that a run changed in its row.
+    """
+    value = reference.value
+    logits = np.where(np.isneginf(value), got, value)
+    is_other = np.isneginf(got) != np.isneginf(value)
+    margin = ulp(np.abs(logits), got.dtype)
+    is_open = np.zeros(got.shape, bool)
+    for run in runs:
+        changed = np.where(np.isneginf(run) != np.isneginf(value), np.fmax(run, value), np.nan)
+        lowest, highest = (end.reduce(changed, -1, keepdims=True) for end in (np.fmin, np.fmax))
+        is_open |= is_other & (logits >= lowest - margin) & (logits <= highest + margin)
+    return replace(reference, ignored=is_open if reference.ignored is None else is_open | reference.ignored)
 
 
 def _repeats(array: Array) -> Array:

@@ -33,12 +33,23 @@ def is_array(item: Any) -> bool:
     return isinstance(item, np.ndarray | Traced) or is_tensor(item)
 
 
+def is_complex(item: Any) -> bool:
+    return bool(item.is_complex()) if is_tensor(item) else is_array(item) and item.dtype.kind == "c"
+
+
+def as_pairs(item: Any) -> Any:
+    """Complex numbers as pairs along a last axis. Anything else stays as it is."""
+    if not is_complex(item):
+        return item
+    if is_tensor(item):
+        return sys.modules["torch"].view_as_real(item.resolve_conj())
+    return np.stack([item.real, item.imag], -1)
+
+
 def to_numpy(item: Any) -> Array:
     """It may share the item's memory. A complex number becomes a pair along a last axis."""
-    if is_tensor(item) and item.is_complex():
-        item = sys.modules["torch"].view_as_real(item.resolve_conj())
     try:
-        return as_array(plain(item))
+        return as_array(plain(as_pairs(item)))
     except ValueError as error:
         raise SetupError(str(error)) from None
 

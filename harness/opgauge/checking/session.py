@@ -15,7 +15,7 @@ from opgauge.checking.call import ExampleCall
 from opgauge.checking.definition import FUNCTIONS, Definition
 from opgauge.checking.runner import CheckRunner, hides_a_large_error, is_telling
 from opgauge.checking.sizes import infer_shapes
-from opgauge.checking.spec_text import EXAMPLE, ORDINARY, spec_text
+from opgauge.checking.spec_text import EXAMPLE, NOT_FINITE, ORDINARY, spec_text
 from opgauge.checking.study import ReferenceStudy
 from opgauge.contract import KEYS, Contract
 from opgauge.dtypes import is_float
@@ -42,6 +42,7 @@ class Options:
     pin: bool | Collection[str] = ()
     hold: Collection[str] = ()
     parameters: bool = True
+    finite: bool = False
     effort: float = 1
     max_failures: int = 12  # Further failures take time, and add little to the diagnosis.
     seed: int = 0
@@ -67,10 +68,9 @@ class Options:
 
 def study_reference(forward: ExampleCall, options: Options) -> ReferenceStudy:
     shapes = infer_shapes(forward, options.pin if options.effort else True)
-    if not options.gradients:
-        return ReferenceStudy(forward, shapes, options.hold, varies=bool(options.effort))
-    call = forward.with_gradients()
-    return ReferenceStudy(call, shapes.with_gradients(forward), options.hold, varies=bool(options.effort))
+    call = forward.with_gradients() if options.gradients else forward
+    shapes = shapes.with_gradients(forward) if options.gradients else shapes
+    return ReferenceStudy(call, shapes, options.hold, varies=bool(options.effort), is_finite=options.finite)
 
 
 @contextlib.contextmanager
@@ -91,8 +91,8 @@ class Session:
         self.op = op
         self.study = study
         self.options = options
-        self.notices = [*study.notices, self._sizes_in_words()]
-        self.cases = choose_cases(op, study, options.effort)
+        self.cases, gaps = choose_cases(op, study, options.effort)
+        self.notices = [*study.notices, self._sizes_in_words(), *gaps]
         self.runner = CheckRunner(op, study, options.seed, options.timeout)
 
     def contract_keys(self) -> dict[str, Any]:
@@ -121,7 +121,12 @@ class Session:
             environment=plan.environment() | {"interrupted": False},
             results=results,
             findings=investigation.findings,
-            notices=[*self.notices, *investigation.notices, *stopped * (len(results) < len(self.cases))],
+            notices=[
+                *self.notices,
+                *investigation.notices,
+                *stopped * (len(results) < len(self.cases)),
+                *self._advice(results),
+            ],
             unjudged=list(_unjudged(results)),
             seconds=time.monotonic() - started,
         )
@@ -133,6 +138,15 @@ class Session:
             failures += (result.status == "fail") * (5 if result.kind in ("crash", "hang", "memory") else 1)
             if failures >= self.options.max_failures:
                 return
+
+    def _advice(self, results: Sequence[Result]) -> Iterator[str]:
+        """The option that a right candidate needs, if it was made for fewer calls than the reference takes."""
+        groups = {case.id: case.group for case in self.cases}
+        failures = [result for result in results if result.status == "fail"]
+        if failures and all(groups[failure.case].endswith(NOT_FINITE) for failure in failures):
+            yield "it fails only on a NaN or an infinity; if its inputs never have those, give the option finite=True"
+        elif failures and all(failure.kind == "error" for failure in failures) and self.study.shapes.free:
+            yield 'if it takes only some sizes, say which with an option such as where="SIZE % 16 == 0" or pin=["SIZE"]'
 
     def _in_spec_names(self, condition: str) -> str:
         """A condition may name any axis, while the spec has one name for all that go together."""

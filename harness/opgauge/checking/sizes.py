@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from opgauge.checking.call import ExampleCall
-from opgauge.checking.data import follows_order, least_indices, resized
+from opgauge.checking.data import follows_order, stand_in
 from opgauge.checking.size_formulas import causes, formula_for
-from opgauge.dtypes import Shape, is_float
+from opgauge.dtypes import Array, Shape, is_float
 from opgauge.errors import SetupError, unknown
+from opgauge.isolation.guards import same_outputs
 
 Axis = tuple[int, int]  # an input, and one of its axes
 
@@ -63,11 +64,13 @@ class _Probing:
         self.call = call
         self.example = {(i, axis): n for i, x in enumerate(call.examples) for axis, n in enumerate(x.shape)}
         self.lengths = dict(self.example)  # where probes start from; huge axes get smaller as they are understood
+        self.sliced: list[Axis] = []  # The reference reads only as much of these as another axis asks for.
 
     def shapes(self, pin: bool | Collection[str]) -> Shapes:
         held = self._held(pin)
         loose = [axis for axis in self.example if axis not in held]
         self._make_handy(loose)
+        self.sliced = self._find_sliced(loose)
         sizes = [self._with_rules(axes) for axes in self._groups(loose)]
         while isinstance(outputs := self._outputs(sizes), Size):
             sizes.remove(outputs)
@@ -102,19 +105,42 @@ class _Probing:
             or (length == 1 and (axis[1] > 0 or slots[axis[0]].example.size == 1))  # It is there to be broadcast.
         }
 
-    def _probe(self, changes: Mapping[Axis, int]) -> list[Shape] | None:
-        """The outputs' shapes, if the reference takes these lengths. Indices are 0, which is in any range."""
+    def _results(self, changes: Mapping[Axis, int]) -> list[Array] | None:
+        """The outputs, if the reference takes these lengths."""
         lengths = self.lengths | dict(changes)
-        arrays = []
-        for i, example in enumerate(self.call.examples):
-            shape = tuple(lengths[i, axis] for axis in range(example.ndim))
-            arrays.append(least_indices(resized(example, shape), example))
+        arrays = [stand_in(x, tuple(lengths[i, a] for a in range(x.ndim))) for i, x in enumerate(self.call.examples)]
         try:
             outputs = self.call.probe(arrays)
         except Exception:  # Any refusal will do.
             return None
-        is_alike = [y.ndim for y in outputs] == [y.example.ndim for y in self.call.outputs]
-        return [y.shape for y in outputs] if is_alike else None
+        return outputs if [y.ndim for y in outputs] == [y.example.ndim for y in self.call.outputs] else None
+
+    def _probe(self, changes: Mapping[Axis, int]) -> list[Shape] | None:
+        outputs = self._results(changes)
+        return None if outputs is None else [y.shape for y in outputs]
+
+    def _gives(self, outputs: Sequence[Array], changes: Mapping[Axis, int]) -> bool:
+        others = self._results(changes)
+        return bool(
+            others and [y.shape for y in others] == [y.shape for y in outputs] and same_outputs(others, outputs)
+        )
+
+    def _find_sliced(self, loose: Sequence[Axis]) -> list[Axis]:
+        """A loop over time takes any input that is long enough. A candidate may need them all to be equally long."""
+        lengths = [self.lengths[axis] for axis in loose]
+        shared = [axis for axis, n in zip(loose, lengths, strict=True) if n > 1 and lengths.count(n) > 1]
+        if not shared or not (usual := self._results({})):
+            return []
+        return [a for a in shared if self._gives(usual, {a: 2 * self.lengths[a] + 1}) and self._is_read_to_end(a, {})]
+
+    def _is_read_to_end(self, axis: Axis, changes: Mapping[Axis, int]) -> bool:
+        shorter = {**changes, axis: changes.get(axis, self.lengths[axis]) - 1}
+        return not self._gives(self._results(changes) or [], shorter)
+
+    def _scaled(self, axes: Sequence[Axis], factor: float) -> dict[Axis, int]:
+        """The sliced axes grow too, so that they are long enough."""
+        grown = {axis: int(self.lengths[axis] * max(factor, 1)) for axis in self.sliced}
+        return grown | {axis: int(self.lengths[axis] * factor) for axis in axes}
 
     def _make_handy(self, loose: Sequence[Axis]) -> None:
         """Shorten the long axes, all at once if that works, so that the many later probes are cheap."""
@@ -131,12 +157,20 @@ class _Probing:
 
     def _groups(self, loose: Sequence[Axis]) -> Iterator[list[Axis]]:
         """The smallest sets of axes that can change: first of one length, then of lengths that divide each other."""
-        left = list(loose)
+        left = [axis for axis in loose if axis not in self.sliced]
+        spare = list(self.sliced)
         for is_related in (False, True):
             for first in list(left):
                 if first in left and (axes := next(filter(self._can_move, self._sets(first, left, is_related)), None)):
+                    followers = [axis for axis in spare if self._follows(axis, axes)]
                     left = [axis for axis in left if axis not in axes]
-                    yield axes
+                    spare = [axis for axis in spare if axis not in followers]
+                    yield sorted(axes + followers)
+        yield from ([axis] for axis in spare)
+
+    def _follows(self, sliced: Axis, axes: Sequence[Axis]) -> bool:
+        is_as_long = any(self.example[axis] == self.example[sliced] for axis in axes)
+        return is_as_long and self._is_read_to_end(sliced, self._scaled(axes, 2))
 
     def _sets(self, first: Axis, left: Sequence[Axis], is_related: bool) -> Iterator[list[Axis]]:
         length = self.example[first]
@@ -160,7 +194,7 @@ class _Probing:
         halves = min(lengths) > _HANDY and all(length % 2 == 0 for length in lengths)
         # Two factors, since a length may happen to become that of another axis.
         factors = (0.5, 1.5) if halves else (2, 3)
-        return all(self._probe({axis: int(self.lengths[axis] * factor) for axis in axes}) for factor in factors)
+        return all(self._probe(self._scaled(axes, factor)) for factor in factors)
 
     def _with_rules(self, axes: Sequence[Axis]) -> Size:
         unit = min(axes, key=self.example.__getitem__)

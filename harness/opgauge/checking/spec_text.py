@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import yaml
 
 from opgauge.checking.definition import LARGE_CALL
@@ -11,6 +12,7 @@ from opgauge.checking.study import Point, ReferenceStudy
 from opgauge.dtypes import is_float, name_of
 
 EXAMPLE, ORDINARY = "example", "ordinary"  # case groups
+NOT_FINITE = ("_masked", "_nan")  # the ends of the names of the groups that have an infinity or a NaN
 Group = tuple[str, dict[str, Any]]
 
 _LONG = 4099
@@ -27,7 +29,8 @@ def spec_text(study: ReferenceStudy, name: str, module: str, without: Collection
     outputs = {}
     for y, shape in zip(call.outputs, shapes.outputs, strict=True):
         tolerance: dict[str, Any] = {"ulp": 0.5, "slack": 1} if is_float(y.example.dtype) else {}
-        tolerance |= {"check": f"{module}:choices"} if is_large or not tolerance else {}
+        has_choices = is_large or not tolerance or np.isneginf(y.example).any()
+        tolerance |= {"check": f"{module}:choices"} if has_choices else {}
         outputs[y.name] = {"dtype": name_of(y.example.dtype), "shape": [*shape], "tolerance": tolerance}
     document = {
         "format": 1,
@@ -134,14 +137,14 @@ class _Groups:
         for size in study.shapes.free:
             if any(size.name in entry.split() for entry in shape):
                 long = few | {size.name: size.near(_LONG)}
-                why = "A long sum of terms with one sign shows a narrow accumulator."
+                why = "A long sum of terms with one sign shows a narrow accumulator, or a limit on the length."
                 yield f"long_{size.name}", {"why": why, **long, **shifted}
 
     def _special(self, first: str) -> Iterator[Group]:
         study = self.study
         spread = study.spreads[first]
         floats = [slot.name for slot in study.call.slots if is_float(slot.example.dtype)]
-        if first != floats[0] or study.call.has_gradients:
+        if first != floats[0] or study.call.has_gradients or study.is_finite:
             return
         masked: Mapping[str, Any] = {f"{self.module}:masked": {"share": 0.6 if spread.is_masked else 0}}
         yield f"{first}_masked", {"why": "A mask puts -inf at the start of a row.", first: masked}

@@ -10,7 +10,7 @@ import numpy as np
 
 from opgauge.cases.case import Draw
 from opgauge.checking.call import ExampleCall, Slot
-from opgauge.checking.data import Distribution, Spread, follows_order, is_discrete, least_indices, resized
+from opgauge.checking.data import Distribution, Spread, follows_order, is_discrete, is_integer_mask, stand_in
 from opgauge.checking.sizes import Shapes, Size
 from opgauge.dtypes import Array, Shape
 from opgauge.errors import SetupError, unknown
@@ -32,10 +32,13 @@ _SPECIAL: Mapping[str, np.ufunc] = {"NaN": np.isnan, "infinity": np.isinf}
 
 
 class ReferenceStudy:
-    def __init__(self, call: ExampleCall, shapes: Shapes, hold: Collection[str], varies: bool = True) -> None:
+    def __init__(
+        self, call: ExampleCall, shapes: Shapes, hold: Collection[str], varies: bool = True, is_finite: bool = False
+    ) -> None:
         """`hold` names the inputs that keep their example's values. Unless it `varies`, only the example is studied."""
         self.call = call
         self.shapes = shapes
+        self.is_finite = is_finite  # No case adds a NaN or an infinity to the inputs.
         self.notices: list[str] = []
         names = [slot.name for slot in call.slots]
         for name in {*hold} - {*names}:
@@ -76,8 +79,9 @@ class ReferenceStudy:
 
     def _arrays(self, point: Point) -> list[Array]:
         """Parts of the example. Where sizes differ from its own, indices are at their least."""
-        arrays = [resized(x, _shape(shape, point)) for x, shape in zip(self.call.examples, self._inputs, strict=True)]
-        return arrays if point == self.example else [*map(least_indices, arrays, self.call.examples)]
+        if point == self.example:
+            return self.call.examples
+        return [stand_in(x, _shape(shape, point)) for x, shape in zip(self.call.examples, self._inputs, strict=True)]
 
     def _takes(self, point: Point, changes: Mapping[str, Array]) -> bool:
         arrays = [changes.get(slot.name, x) for slot, x in zip(self.call.slots, self._arrays(point), strict=True)]
@@ -182,6 +186,8 @@ class ReferenceStudy:
                 overwrites = bool(self.tally.steps & _OVERWRITING_STEPS) or not self.call.library.device
                 is_distinct = (np.diff(np.sort(example)) != 0).all() and example.shape[-1] > 1
                 return "distinct" if overwrites and is_distinct else "index", size
+        if is_integer_mask(example):
+            return "any", None
         # Lengths refer to some other axis than their own.
         own = {name for entry in self._inputs[self._position(slot)] for name in entry.names}
         sizes = [size for size in sizes if size.name not in own] or sizes
