@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 from opgauge.machine import cpu_flags
+from opgauge.run.catalog import Catalog
 
 LAYER_PEERS = ("torch", "jax", "xnnpack", "ggml", "onnxruntime")
 PEERS = (*LAYER_PEERS, "faiss", "simsimd", "plain-numpy")
@@ -38,6 +39,13 @@ def our_backend(arguments):
     """Its label in reports, where options are in alphabetical order."""
     options = ["precision=int8"] * arguments.int8 + ["target=x86-64-v3"] * arguments.avx2
     return f"iree-cpu:{','.join(options)}" if options else "iree-cpu"
+
+
+def peers_of(ops, peers=PEERS):
+    """For each operation, the peers that have it, since bench refuses a named backend that doesn't."""
+    catalog = Catalog.load()
+    found = catalog.backends(peers, [catalog.operations[op] for op in ops])
+    return {op: [source.label for source, backend in found.items() if op in backend.ops] for op in ops}
 
 
 def bench(arguments, peers, words):

@@ -11,8 +11,6 @@ from pathlib import Path
 
 import against_peers
 
-from opgauge.run.catalog import Catalog
-
 METRICS = ("inner_product", "l2", "l1", "linf", "lp", "canberra", "bray_curtis", "jensen_shannon")
 
 
@@ -132,13 +130,6 @@ def draw_sets(seed, count):
     }
 
 
-def peers_of(ops, peers=against_peers.PEERS):
-    """For each operation, the peers that have it, since bench refuses a named backend that doesn't."""
-    catalog = Catalog.load()
-    found = catalog.backends(peers, [catalog.operations[op] for op in ops])
-    return {op: [source.label for source, backend in found.items() if op in backend.ops] for op in ops}
-
-
 def time_operation(arguments, op, peers, drawn, options):
     """Gives the timings of every backend."""
     texts = [json.dumps(workload) for workload in drawn]
@@ -165,7 +156,7 @@ if __name__ == "__main__":
     ops = arguments.op or [*drawn]
     if unknown := [op for op in ops if op not in drawn]:
         parser.error(f"no shapes are drawn for {', '.join(unknown)}")
-    peers = peers_of(ops)
+    peers = against_peers.peers_of(ops)
     timings = [timing for op in ops for timing in time_operation(arguments, op, peers[op], drawn[op], options)]
     if arguments.json:
         arguments.json.write_text(json.dumps({"timings": timings}))

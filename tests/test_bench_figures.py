@@ -214,5 +214,5 @@ def test_each_random_layer_is_one_valid_call(monkeypatch):
 
 
 def test_random_shapes_go_only_to_the_peers_that_have_the_operation(monkeypatch):
-    peers_of = script(monkeypatch, "random_shapes.py")["peers_of"]
+    peers_of = script(monkeypatch, "against_peers.py")["peers_of"]
     assert peers_of(["exp", "rope"], ["plain-numpy"]) == {"exp": ["plain-numpy"], "rope": []}
