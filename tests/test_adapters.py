@@ -212,6 +212,7 @@ def other(x, *, axis):
 """
 
 
+@pytest.mark.slow
 def test_each_call_is_held_to_its_own_contract(project):
     """A case's further call has another axis, which may belong to the rough kernel."""
     project.write("mine.py", TWO_SOFTMAXES)

@@ -45,12 +45,14 @@ def test_a_thin_spec_has_survivors(project):
     assert "y_zeros" not in text
 
 
+@pytest.mark.slow
 def test_a_tolerance_that_is_too_tight_is_a_false_alarm(project):
     options = with_halve(project)[:2]
     project.write("specs/halve_reference.py", "def halve(x, *, sign):\n    return (x + 100) / 3 - 100 / 3")
     assert "false alarm  halve  float32_arithmetic" in project.command("audit", *options, status=1)
 
 
+@pytest.mark.slow
 def test_each_seed_has_its_own_data_and_verdict(project):
     options = with_halve(project, f"{REFERENCE.rstrip()} + (x.shape[1] == 9 and x[0, 0] > 1.3)")
     words = "audit", *options[:2], "--no-mutants", "--wrong", "mine.py", "--seed", 3, "--seeds", 12, "--json", "a.json"

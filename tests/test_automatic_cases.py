@@ -152,6 +152,7 @@ def test_a_view_outlasts_a_change_of_size():
     assert moved.parameters["a layout"] == "transposed"
 
 
+@pytest.mark.slow
 def test_the_large_suite_is_apart_and_says_what_it_needs():
     op = operations()["matmul"]
     large = choose_cases([op], "large")
@@ -193,6 +194,7 @@ def test_what_the_reference_cannot_take_is_skipped(project):
     assert all("raised AssertionError" in r["reason"] for r in report["results"] if r["status"] == "skip")
 
 
+@pytest.mark.slow
 def test_a_hole_is_a_survivor(project):
     options = with_halve(project, spec=FREE + "automatic: false")[:2]
     assert "no case has these classes together" in project.command("audit", *options, "--sample", 1, status=1)

@@ -148,6 +148,7 @@ def test_a_forked_child_can_go_on():
     assert child.exitcode == 0
 
 
+@pytest.mark.slow
 def test_the_cache_survives_races_damage_and_being_unwritable(tmp_path):
     script = "import opgauge, numpy as np; print(opgauge.kernel('iree-cpu', 'compensated_sum')(np.ones(9)))"
 

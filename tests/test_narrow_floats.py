@@ -37,6 +37,7 @@ def by_dtype(report):
     return {result["case"].rpartition("/")[2]: result["status"] for result in report["results"]}
 
 
+@pytest.mark.slow
 def test_a_tensor_kernel(project, specs):
     require(importlib.util.find_spec("torch"), "torch")
     kernel = """

@@ -266,6 +266,7 @@ def test_right_kernels_pass_on_20_seeds(tmp_path, reference):
 
 
 @pytest.mark.parametrize("reference", SUBJECTS)
+@pytest.mark.slow
 def test_wrong_kernels_fail(tmp_path, reference):
     op = operation(tmp_path, reference, SUBJECTS[reference])
     found = verdicts(op, SUBJECTS[reference].wrong, cases_of(op), until_failure=True)

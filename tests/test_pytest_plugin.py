@@ -49,6 +49,7 @@ def test_k_selects_a_case_by_its_id(stranger, pytester):
     pytester.runpytest_subprocess("-k", "halve/sizes/n:4/sign:minus/float16").assert_outcomes(passed=1, deselected=11)
 
 
+@pytest.mark.slow
 def test_a_whole_id_selects_no_case_that_it_is_a_part_of(pytester):
     marker = "@pytest.mark.opgauge(backend='numpy', k='softmax/long/float32 and numpy')"
     pytester.makepyfile(f"import pytest\n{marker}\ndef test_it(opgauge_case):\n    assert opgauge_case.op == 'softmax'")

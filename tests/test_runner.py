@@ -195,6 +195,7 @@ PLUGINS = {
 }
 
 
+@pytest.mark.slow
 def test_a_broken_plugin_is_listed_and_stops_nothing(project):
     for name, (source, _) in PLUGINS.items():
         project.write(f"site/{name}.py", source)
@@ -220,6 +221,7 @@ def test_progress_shows_on_a_terminal(project):
     assert b"12/12" in os.read(main, 1 << 16)
 
 
+@pytest.mark.slow
 def test_listing(project):
     assert len(project.command("list", "cases", *with_halve(project)[:2], "--op", "halve").split()) == 12
     assert "float32, float16, bfloat16" in project.command("list", "operations")
@@ -230,6 +232,7 @@ def test_help_imports_nothing_heavy(project):
     assert [name for name in ("numpy", "iree", "rich", "yaml") if f" {name}\n" in imported] == []
 
 
+@pytest.mark.slow
 def test_only_the_kernels_run_in_the_kernel_python(project):
     options = with_halve(project, f"import sys\nassert 'other' in sys._xoptions\n{REFERENCE}")
     project.write("specs/halve_reference.py", f"import sys\nassert 'other' not in sys._xoptions\n{REFERENCE}")

@@ -172,6 +172,7 @@ WRONG = {
 }
 
 
+@pytest.mark.slow
 def test_right_kernels_pass_and_wrong_ones_fail(project):
     shutil.copytree(SPECS, project.path / "specs")
     project.write("right.py", KERNELS.format(**RIGHT))
@@ -297,6 +298,7 @@ def test_a_plugins_formats_reach_judges_and_workers(project):
     assert "there is already a format called q8_0" in project.command("list", "backends", "-b", "numpy", env=env)
 
 
+@pytest.mark.slow
 def test_replays_keep_lists_and_narrow_floats(project):
     shutil.copytree(SPECS, project.path / "specs")
     project.write("mine.py", KERNELS.format(**WRONG))

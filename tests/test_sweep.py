@@ -64,6 +64,7 @@ def test_spans_do_not_depend_on_how_the_work_was_cut(failing, cut, most):
     assert sum(span.failed for span in spans.joined(halves, most)) == len(failing)
 
 
+@pytest.mark.slow
 def test_our_kernels_pass_on_every_narrow_input(project):
     results = project.sweep("-k", "not float32")["results"]
     assert {(r["backend"], r["status"], r["judged"] == r["inputs"]) for r in results} == {("iree-cpu", "pass", True)}
@@ -90,6 +91,7 @@ def test_the_figures_are_those_of_one_pass(project):
     assert result["median_accuracy"] == 0
 
 
+@pytest.mark.slow
 def test_one_float32_among_millions_whatever_the_jobs(project):
     options = *tanh_with(project, "y[x == np.float32(3.3)] *= 1.001"), "--dtype", "float32", "--between", 1, 5
     one, two = (project.sweep(*options, "--jobs", jobs, status=1)["results"] for jobs in (1, 3))
@@ -128,6 +130,7 @@ def test_a_misbehaving_kernel_fails_once(project, line, kind, reason):
     assert reason in mine["reason"]
 
 
+@pytest.mark.slow
 def test_a_crash_ends_a_float32_sweep(project):
     options = tanh_with(project, "np.isnan(x).any() and ctypes.string_at(0)")
     [result] = project.sweep(*options, "--dtype", "float32", status=1, timeout=60)["results"]

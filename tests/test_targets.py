@@ -181,6 +181,7 @@ def test_a_software_devices_loop_limit_is_never_silent(vulkan):
         assert "more loop turns than" in str(error)
 
 
+@pytest.mark.slow
 def test_bundles_that_do_not_fit_are_refused(project):
     project.command("compile", "-b", "iree-cpu", "--op", "two_sum", "-o", "good.bundle")
 
