@@ -45,7 +45,10 @@ def test_results_do_not_depend_on_the_threads(name, inputs, attributes):
 def test_the_register_shapes_of_avx512_on_any_host(monkeypatch):
     """The compiler splits the vectors that the host lacks, so the schedules run as they would there."""
     wide = dataclasses.replace(isa.host(), name="wide", register_bytes=64, registers=32)
+    name, inputs, attributes = CALLS[-1]
+    usual = opgauge.kernel("iree-cpu:precision=int8", name)(*inputs, **attributes)
     monkeypatch.setattr(isa, "host", lambda: wide)
+    assert np.array_equal(usual, opgauge.kernel("iree-cpu:precision=int8,threads=3", name)(*inputs, **attributes))
     for name, inputs, attributes in CALLS:
         assert_conforms("iree-cpu", name, *inputs, **attributes)
 

@@ -19,7 +19,7 @@ from opgauge_iree.records import Record, record
 WORDS = RUN // 4  # Each has four codes.
 LOW_BITS = 14
 _HIGH_BITS = 13  # so that four products with a code in the upper byte fit in 31 bits
-_LARGEST_BYTE = 127
+LARGEST_BYTE = 127
 _ROUNDING = 1.5 * 2**23  # A float32 beside it is a whole number, which its low bits hold.
 _USUAL = 2.0**60  # The largest of a usual run lies between this and its reciprocal.
 
@@ -92,12 +92,12 @@ def _to_bytes(task: Task, x: Activations, count: Value, lift: Value) -> None:
     for number, run in runs(task, count):
         values = run.strip.load(x.floats + number * RUN)
         largest, fits = _largest(task, values)
-        codes = (values * (_LARGEST_BYTE / largest) + _ROUNDING).bitcast("i32") << 24
+        codes = (values * (LARGEST_BYTE / largest) + _ROUNDING).bitcast("i32") << 24
         codes = codes.shift_right_signed(24)
         words = codes.to("i8").bitcast("i32")
         by_word = sum(((words << shift).shift_right_signed(24) for shift in (8, 16, 24)), words.shift_right_signed(24))
         first, second = (task.sum(by_word.part(at // 4, HALF_RUN // 4)) for at in (0, HALF_RUN))
-        scale = select(fits, largest / _LARGEST_BYTE, math.nan)
+        scale = select(fits, largest / LARGEST_BYTE, math.nan)
         task.write(x.words + number * WORDS, words)
         task.write(x.scales + number, scale)
         task.write(x.sums + number, scale * (first + second).to("f32", signed=True))

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 from opgauge import BLOCK_FORMATS
 from opgauge_iree.cpu import memory
-from opgauge_iree.cpu.codes.activations import WORDS, lift_of
+from opgauge_iree.cpu.codes.activations import LARGEST_BYTE, WORDS, lift_of
 from opgauge_iree.cpu.codes.operands import Operands, byte_products, joint_scale, lifted, whole_run, word_sums
 from opgauge_iree.cpu.panels import transpose_fours
 from opgauge_iree.cpu.task import CpuTask
-from opgauge_iree.ir.control import Variable, branches, loop, when
+from opgauge_iree.ir.control import Variable, loop, when
 from opgauge_iree.ir.functions import is_finite
 from opgauge_iree.ir.runs import RUN
 from opgauge_iree.ir.task import Buffer
@@ -98,8 +98,9 @@ class _Tile:
 
     def _products(self, run: Value, first: int, rows: Sequence[Buffer]) -> dict[tuple[int, int], Value]:
         """Of one group from its first word on, by row and first lane. They are added in 16 bits while they fit."""
-        largest = 128 if lift_of(self.format) is None else self.decoder.highest - self.decoder.lowest
-        fitting_words = 2**15 // (2 * 127 * largest)
+        lift = lift_of(self.format)
+        largest_code = -self.decoder.lowest if lift is None else self.decoder.highest + lift
+        fitting_words = 2**15 // (2 * LARGEST_BYTE * largest_code)  # A word gives each 16-bit lane two products.
         stays_short = fitting_words >= self.decoder.group // 4
         zero = constant(0, "i16", 2 * _LANES) if stays_short else constant(0, "i32", _LANES)
         sums = {(i, lane): Variable(zero) for i in range(self.height) for lane in range(0, COLUMNS, _LANES)}
@@ -124,8 +125,7 @@ class _Tile:
         for row in loop(*self.rows):
             out = self.operands.y + row * self.operands.n
             results = memory.load(self.sums + (row - self.rows.start) * COLUMNS, COLUMNS)
-            for is_whole in branches(self.columns.size.equals(COLUMNS)):
-                memory.store(out + self.columns.start, results, None if is_whole else self.columns.size)
+            memory.store(out + self.columns.start, results, self.columns.size)
             with when(any_lane(~is_finite(results))):
                 for column in loop(*self.columns):
                     with when(~is_finite(memory.load(out + column))):
