@@ -75,10 +75,14 @@ def test_the_gpu_tile_rule(vector):
     assert list(gpu_plan.search_tile(*sizes)) == vector["tile"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "registers"),
-    [("x86-64-v2", "%xmm"), ("x86-64-v3", "%ymm"), ("x86-64-v4-vbmi", "%zmm"), ("aarch64", r"v\d+\.(4s|16b|2d|8h)")],
+    [
+        pytest.param("x86-64-v2", "%xmm", marks=pytest.mark.full),
+        pytest.param("x86-64-v3", "%ymm", marks=pytest.mark.slow),
+        pytest.param("x86-64-v4-vbmi", "%zmm", marks=pytest.mark.slow),
+        pytest.param("aarch64", r"v\d+\.(4s|16b|2d|8h)", marks=pytest.mark.full),
+    ],
 )
 def test_kernels_use_the_vector_registers(tmp_path, name, registers):
     target = CpuTarget(isa.ISAS[name], 2)
@@ -144,8 +148,8 @@ def test_avx2_conforms(project):
 
 @pytest.mark.slow
 def test_vulkan_conforms(project, vulkan):
-    """llvmpipe takes seconds to compile each tiled program, so `matmul` stands for the others' 16-bit types."""
-    keyword = f"({SUBSET}) and not (float16 and (attention/ or conv2d/ or knn/ or pairwise_distance/))"
+    """llvmpipe takes seconds to compile each program, so a few operations stand for the others' 16-bit types."""
+    keyword = f"({SUBSET}) and (not float16 or layer_norm/ or gelu/ or (matmul/ and not _matmul/))"
     report = project.run("-b", "iree-vulkan", "-k", keyword, "--timeout", 300)
     assert_all_conform(report, sum(map(keyword_filter(keyword), (c.id for c in emulated_cases(GpuTarget("vulkan"))))))
     device = report["environment"]["backends"]["iree-vulkan"]
@@ -216,12 +220,13 @@ def test_aarch64_conforms_from_a_bundle(project):
     assert "aarch64" in report["environment"]["backends"]["iree-cpu:bundle=arm.bundle"]
 
     # On a board the judge runs there too.
-    report = project.run(*backend, "-k", "matmul/long/", python=f"{folder}/python")
+    report = project.run(*backend, "--op", "two_sum", "-k", "tails", python=f"{folder}/python")
     assert statuses(report).keys() == {"pass"}
     assert "aarch64" in report["environment"]["platform"]
 
     # On the default processor of QEMU 7.2, OpenBLAS picks code that is wrong there.
-    broken = project.write("python", Path(folder, "python").read_text().replace("-cpu neoverse-n1", ""))
+    starter = Path(folder, "python").read_text().replace("-cpu neoverse-n1", "")
+    broken = project.write("python", starter.replace(f"{Path(folder).resolve()}/python", f"{project.path}/python"))
     broken.chmod(0o755)
-    refusal = project.command("run", *backend, "-k", "matmul/long/", python=broken, status=2)
+    refusal = project.command("run", *backend, "--op", "two_sum", "-k", "tails", python=broken, status=2)
     assert "NumPy gives a wrong float64 product" in refusal
