@@ -63,7 +63,7 @@ def tiny_call(op, *inputs, **attributes):
 
 
 if __name__ == "__main__":
-    for size in (1000, 2**24):
+    for size in (2**20, 2**24):
         statistics(size)
     x = np.ones((2, 8), np.float32)
     tiny_call("l2_normalize", x, axis=1)
@@ -85,6 +85,8 @@ if __name__ == "__main__":
             command(
                 f"{op} of a kernel file", folder, "opgauge", "run", "-b", f"{KERNELS}:variant={variant}", "--op", op
             )
+        layers = KERNELS.with_stem("right_layers")
+        command("attention", folder, "opgauge", "run", "-b", f"{layers}:variant=whole_rows", "--op", "attention")
         command("iree-cpu", folder, "opgauge", "run", "-b", "iree-cpu")
         command("iree-cpu through pytest -n 2", folder, "pytest", "-q", "-n", "2")
         command("every benchmark workload judged", folder, "opgauge", "run", "-b", "iree-cpu", "--suite", "benchmark")
