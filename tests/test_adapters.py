@@ -149,6 +149,7 @@ func.func @scaled(%x: tensor<?xf32>, %gain: f32) -> tensor<?xf32> {
 
 
 @pytest.mark.parametrize("on", ["iree-cpu", "iree-vulkan"])
+@pytest.mark.slow
 def test_mlir_with_an_attribute_on_any_target(project, on):
     require(on == "iree-cpu" or has_vulkan(), "a Vulkan device")
     project.write("scaled.py", "def scaled(x, *, gain):\n    return x * gain")

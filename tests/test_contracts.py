@@ -123,6 +123,7 @@ def test_a_mistake_has_its_file_and_line(project, keys, message):
     assert message in text
 
 
+@pytest.mark.slow
 def test_a_contract_in_a_file_beside_a_kernel(project):
     project.write("mine.mlir", (EXAMPLES / "mlir" / "kernels.mlir").read_text())
     contract = "format: 1\nkernels:\n  two_sum:\n    precision: [fast, tf32]\n    where: product(batch) % 4 == 0"
@@ -166,6 +167,7 @@ def matmul(a, b):
 """
 
 
+@pytest.mark.slow
 def test_precision_is_named_by_the_report_and_taken_as_an_option(project):
     project.write("mine.py", TF32)
     options = "--dtype", "float32", "-k", "matmul/long or matmul/tails", "--shrink", 0

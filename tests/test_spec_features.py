@@ -336,6 +336,7 @@ def test_a_default_follows_from_the_sizes():
         read_spec(SPEC.replace("attributes:", "attributes:\n  by: {type: int, default: n * sign}").encode(), "a.yaml")
 
 
+@pytest.mark.slow
 def test_leeway_is_added_to_the_bound_and_survives_the_noise(project):
     spec = SPEC.replace("{ulp: 0.5}", "{ulp: 0.5, slack: 1}").replace("[1, 4, 9]", "64")
     options = with_halve(project, "def halve(x, *, sign):\n    return x.sum(1, keepdims=True) + 0 * x + 0.25", spec)
@@ -367,6 +368,7 @@ def test_an_encoder_is_judged_by_what_it_decodes_to():
     assert judge.judge([spoilt]).fault.reason.startswith("block 2 of row 5,")
 
 
+@pytest.mark.slow
 def test_the_references_get_automatic_cases_only_when_named(project):
     def groups(*backends):
         report = project.run("--op", "two_sum", "-k", "/ranks/ or /layouts/", *backends)

@@ -122,6 +122,7 @@ def test_a_compact_median_is_as_accurate_as_stated():
         ("y = y.astype('f8')", "type", "y is float64"),
     ],
 )
+@pytest.mark.slow
 def test_a_misbehaving_kernel_fails_once(project, line, kind, reason):
     options = *tanh_with(project, line), "-b", "iree-cpu", "--op", "tanh", "--dtype", "float16", "--timeout", 2
     opgauge.kernel("iree-cpu", "tanh")(HALVES)  # compiles it
@@ -137,6 +138,7 @@ def test_a_crash_ends_a_float32_sweep(project):
     assert (result["kind"], result["judged"]) == ("crash", 0)
 
 
+@pytest.mark.slow
 def test_skips_and_expected_failures(project):
     options = tanh_with(project, "if x.dtype != 'f2': raise NotImplementedError\n        y[x == 1] = 0")
     project.write("mine.expected.yaml", "format: 1\nfailures: [{reason: Known., cases: tanh/sweep/*}]")
