@@ -50,3 +50,9 @@ def test_a_group_in_another_suite_is_never_dropped_in_silence(project):
     project.command("run", *options, "--suite", "defualt")
     with_halve(project, REFERENCE, SPEC.replace("benchmarks:", "  more: {n: 3, suite: nightly}\nbenchmarks:"))
     assert project.run(*options)["notices"] == ["halve/more was not run, since it is in the suite nightly"]
+
+
+def test_a_whole_id_names_the_operation_that_a_backend_lacks(project):
+    options = with_halve(project)
+    text = project.command("run", *options, "-k", "two_sum/tails/batch:1/float32", status=2)
+    assert "mine has no kernel for any of: two_sum\n" in text

@@ -114,6 +114,7 @@ class RunPlan(Worklist):
         if request.tolerances:
             operations, overrides = load_overrides(request.tolerances, operations)
         chosen = choose_operations(operations, request.ops or _owner_of(request.keyword.strip(), operations))
+        self._wanted = [op.name for op in chosen]
         if request.workloads:
             if len(chosen) != 1:
                 raise SetupError("--workload needs exactly one --op")
@@ -180,7 +181,7 @@ class RunPlan(Worklist):
 
     def require_kernels(self) -> None:
         """Every backend and operation that the user named has a kernel to run."""
-        wanted = ", ".join(self.request.ops or self.catalog.operations)
+        wanted = ", ".join(self.request.ops or self._wanted)
         problems = [
             f"{source.label} has no kernel for any of: {wanted}" + _variants_hint(found)
             for source, found in self.backends.items()
